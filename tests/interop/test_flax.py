@@ -8,7 +8,8 @@ import pytest
 import structops as so
 from tests.kernels.helpers import assert_close, naive
 
-nnx = pytest.importorskip("flax.nnx")
+# NNX imports JAX's private modules, and so a new JAX can be ahead of it.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 X = np.random.default_rng(0).normal(size=(6, 2)).astype(np.float32)
 
 
