@@ -1,5 +1,6 @@
 """What the types of arrays say about a mesh of devices, and how to change it."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -35,7 +36,8 @@ def has_mapped_axis(mesh: AnyMesh) -> bool:
     """Whether an enclosing `jax.vmap` runs over arrays that are cut along an axis of `mesh`."""
     free: list[Hashable] = []
     note = lambda: free.extend(jax.sharding.get_abstract_mesh().manual_axes)
-    jax.eval_shape(jax.shard_map(note, mesh=mesh, in_specs=(), out_specs=None))
+    with contextlib.suppress(ValueError):  # JAX 0.12 refuses a `shard_map` that has no axis left.
+        jax.eval_shape(jax.shard_map(note, mesh=mesh, in_specs=(), out_specs=None))
     return len(free) < len(mesh.axis_names)
 
 
