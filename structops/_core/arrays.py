@@ -72,7 +72,8 @@ def as_float(value: Any, name: str, min_ndim: int = 0) -> Float[Array, "..."]:
     if not jnp.issubdtype(array.dtype, jnp.floating):
         if jnp.issubdtype(array.dtype, jnp.complexfloating):
             raise TypeError(f"{name} must be real, but got dtype {array.dtype}.")
-        array = array * 1.0
+        with usual_promotion():
+            array = array * 1.0
     if array.ndim < min_ndim:
         axes = "1 axis" if min_ndim == 1 else f"{min_ndim} axes"
         raise ValueError(f"{name} must have at least {axes}, but got shape {array.shape}.")
@@ -108,10 +109,16 @@ def as_dtype(dtype: Any) -> np.dtype | None:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
+def promoted(*parts: Any) -> np.dtype:
+    """`jnp.result_type` by the standard rules, whatever the caller's are."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*parts)
+
+
 def strong_dtype(*parts: Any) -> np.dtype | None:
     """The promoted type of arrays and operators, or `None` if all of them are weakly typed."""
     strong = [dtype for dtype in map(_strong_dtype, parts) if dtype is not None]
-    return jnp.result_type(*strong) if strong else None
+    return promoted(*strong) if strong else None
 
 
 def _strong_dtype(part: Any) -> np.dtype | None:
@@ -144,16 +151,16 @@ def with_batch(array: Array, batch: tuple[int, ...], core_ndim: int) -> Array:
 
 
 @contextlib.contextmanager
-def own_settings() -> Iterator[None]:
-    """Matrix products that are never TF32 or bfloat16 unless they ask to be, and usual promotion.
+def usual_promotion() -> Iterator[None]:
+    """NumPy's broadcasting and JAX's standard types. A caller's stricter rules are for its code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
-    A caller's stricter rules for ranks and types are for its own code.
-    """
-    with (
-        jax.default_matmul_precision("highest"),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """Matrix products that are TF32 or bfloat16 only if they ask to be, and usual promotion."""
+    with jax.default_matmul_precision("highest"), usual_promotion():
         yield
 
 

@@ -8,6 +8,7 @@ import lineax as lx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
+from structops._core.arrays import promoted
 from structops.operators import Dense, Diagonal, Function, Identity, Triangular
 from structops.operators._base import Operator, Symmetry, at_least
 from structops.operators._composites.scaled import is_diagonal
@@ -77,7 +78,7 @@ for _question, _answer in {
 def convert(a: Any) -> Operator:
     if not isinstance(a, lx.AbstractLinearOperator):
         raise TypeError(f"a must be a lineax.AbstractLinearOperator, but got {type(a).__name__}.")
-    dtype = jnp.result_type(*jax.tree.leaves((a.in_structure(), a.out_structure())))
+    dtype = promoted(*jax.tree.leaves((a.in_structure(), a.out_structure())))
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"a must be real, but got dtype {dtype}.")
     level = Symmetry.PSD if lx.is_positive_semidefinite(a) else Symmetry(lx.is_symmetric(a))

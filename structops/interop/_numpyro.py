@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from structops import linalg
-from structops._core.arrays import as_float, broadcast_batches, result_dtype
+from structops._core.arrays import as_float, broadcast_batches, result_dtype, usual_promotion
 from structops.linalg._api import check_options
 from structops.linalg._solvers import Solver
 from structops.operators import psd
@@ -69,6 +69,7 @@ class Gaussian(Distribution):
         back = lambda a: jnp.moveaxis(a.reshape(*outer, a.shape[-2], *sizes), last, shared)
         return moved.reshape(*self.covariance.batch_shape, n, math.prod(sizes)), back
 
+    @usual_promotion()
     def log_prob(self, value: Float[ArrayLike, "... n"]) -> Float[Array, "..."]:
         value, (n,) = as_float(value, "value", 1), self.event_shape
         if value.shape[-1] != n:
@@ -85,6 +86,7 @@ class Gaussian(Distribution):
         inv_quad, logdet = back(inv_quad[..., None, :])[..., 0], logdet.reshape(self._members)
         return -(inv_quad + logdet + n * math.log(2 * math.pi)) / 2
 
+    @usual_promotion()
     def sample(
         self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()
     ) -> Float[Array, "... n"]:

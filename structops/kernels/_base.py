@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from structops._core.arrays import as_float
+from structops._core.arrays import as_float, promoted, usual_promotion
 from structops._core.flax import is_variable, register_with_flax, unboxed
 from structops._core.narrowing import is_table, to_numpy
 
@@ -90,7 +90,7 @@ class Formula(Covariance):
         self._check_shapes(None)
 
     def _dtype(self, x: Any, y: Any) -> np.dtype:
-        return jnp.result_type(x.dtype, y.dtype, *jax.tree.leaves(self), float)
+        return promoted(x.dtype, y.dtype, *jax.tree.leaves(self), float)
 
     def _astype(self, dtype: np.dtype) -> Any:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), unboxed(self))
@@ -164,7 +164,9 @@ class Combination(Covariance):
     def _join(left: Array, right: Array) -> Array: ...
 
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
-        return self._join(self.left(x, y), self.right(x, y))
+        left, right = self.left(x, y), self.right(x, y)
+        with usual_promotion():
+            return self._join(left, right)
 
 
 class Sum(Combination):

@@ -8,7 +8,13 @@ import equinox as eqx
 import jax
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
-from structops._core.arrays import TooLargeError, format_bytes, result_dtype, stored_bytes
+from structops._core.arrays import (
+    TooLargeError,
+    format_bytes,
+    full_precision,
+    result_dtype,
+    stored_bytes,
+)
 from structops.linalg._api import as_square, check_options
 from structops.linalg._factors.base import Factor
 from structops.linalg._factors.direct import CholeskyFactor, LUFactor
@@ -71,7 +77,7 @@ def explain(
             return dispatch.factor_batch(op, plan)
 
         try:
-            factors = eqx.filter_eval_shape(on_devices, prepare, op, key)
+            factors = eqx.filter_eval_shape(full_precision(on_devices), prepare, op, key)
         except TooLargeError as error:
             return str(error)
         nodes = list(_nodes(factors))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from structops._core import errors
-from structops._core.arrays import is_traced
+from structops._core.arrays import is_traced, promoted
 from structops._core.narrowing import check_narrowing, to_numpy
 
 _Tree = TypeVar("_Tree")
@@ -113,9 +113,9 @@ def where_else(keep: Any, values: Array, fill: Any, name: str, element: tuple[in
         return jnp.where(keep, values, cast(fill, dtype))
     failed = False
     if jnp.issubdtype(given.dtype, jnp.complexfloating):
-        dtype = jnp.result_type(dtype, complex)
+        dtype = promoted(dtype, complex)
     elif jnp.issubdtype(given.dtype, jnp.floating):
-        dtype = jnp.result_type(dtype, float)
+        dtype = promoted(dtype, float)
     elif not jnp.issubdtype(dtype, jnp.inexact) and given.dtype != dtype:
         expected = f"`{name}` must fit the type of the result, {dtype}"
         fits = (given.astype(dtype) == given) & ((given.astype(dtype) < 0) == (given < 0))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree, Shaped
 
-from structops._core.arrays import as_size, is_traced
+from structops._core.arrays import as_size, is_traced, promoted
 from structops._core.meshes import on_any_mesh, replicated
 from structops._core.narrowing import check_narrowing
 from structops.ragged import _indexing, _layout, _packing
@@ -111,7 +111,7 @@ class Ragged(Elementwise):
         # Integers stay wide until `to_jax` has checked that they fit.
         whole = dtypes and all(dtype.kind in "iub" for dtype in dtypes)
         narrow = map(jax.dtypes.canonicalize_dtype, dtypes)
-        dtype = np.result_type(*dtypes) if whole else jnp.result_type(float, *narrow)
+        dtype = np.result_type(*dtypes) if whole else promoted(float, *narrow)
         if not whole and (wide := [p for p in parts if _is_wider(p, dtype)]):
             rows = [p.reshape(-1, math.prod(plan.element_shape)) for p in wide]
             check_narrowing(np.concatenate(rows), "`arrays`", dtype, points=True)

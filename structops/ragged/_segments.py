@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact, Shaped
 
+from structops._core.arrays import promoted
 from structops.ragged._checks import where_else
 from structops.ragged._layout import ids_from_lengths, lookup, rows
 from structops.ragged._ragged import Ragged
@@ -26,7 +27,7 @@ def longest(r: Ragged) -> int:
 
 def float_type(dtype: Any) -> Any:
     """The type of a mean of `dtype`."""
-    return jnp.result_type(jax.dtypes.canonicalize_dtype(dtype), float)
+    return promoted(jax.dtypes.canonicalize_dtype(dtype), float)
 
 
 def at_least_float32(values: Array) -> Array:

@@ -45,7 +45,7 @@ class Tile(NamedTuple):
 
     @property
     def mask(self) -> Bool[Array, "height width"]:
-        return self.row_mask[:, None] & self.column_mask
+        return self.row_mask[:, None] & self.column_mask[None]
 
 
 class Band(NamedTuple):

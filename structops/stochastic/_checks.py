@@ -1,26 +1,14 @@
 """Checks on arguments, and conversions that several modules share."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact
 
-from structops._core.arrays import as_float, as_size, is_traced
+from structops._core.arrays import as_float, as_size, is_traced, usual_promotion
 from structops._core.errors import guarded
-
-
-@contextlib.contextmanager
-def usual_promotion() -> Iterator[None]:
-    """NumPy's broadcasting and JAX's standard types, which distributions and weights follow.
-
-    A caller's stricter settings are for its own code, so the model itself never runs under this.
-    """
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 @usual_promotion()

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from structops.stochastic._checks import as_real, as_scalar, usual_promotion
+from structops._core.arrays import usual_promotion
+from structops.stochastic._checks import as_real, as_scalar
 from structops.stochastic._trace.program import Cost, Kind, Report, Site
 from structops.stochastic._trace.tracing import Layout, Mode, Scope, current_scope
 

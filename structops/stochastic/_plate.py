@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
-from structops._core.arrays import as_size
+from structops._core.arrays import as_size, usual_promotion
 from structops.ragged import Ragged
-from structops.stochastic._checks import as_scalar, in_range, usual_promotion
+from structops.stochastic._checks import as_scalar, in_range
 from structops.stochastic._trace.program import Kind, Plate
 from structops.stochastic._trace.tracing import Layout, Mode, current_scope, trace, type_of
 

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from structops._core.arrays import as_size
-from structops.stochastic._checks import usual_promotion
+from structops._core.arrays import as_size, usual_promotion
 from structops.stochastic._trace.program import Body, Kind, Scan, Site
 from structops.stochastic._trace.tracing import Layout, Mode, Traced, current_scope, trace, type_of
 

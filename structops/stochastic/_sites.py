@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from structops._core.arrays import as_size
-from structops.stochastic._checks import as_real, as_scalar, usual_promotion
+from structops._core.arrays import as_size, usual_promotion
+from structops.stochastic._checks import as_real, as_scalar
 from structops.stochastic._costs import record_cost
 from structops.stochastic._distributions.foreign import adopt, is_finite, table_of
 from structops.stochastic._estimators.base import Draw, Estimator, Outcomes

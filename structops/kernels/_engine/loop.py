@@ -203,7 +203,7 @@ def _loop(
         shares = function(*(a if p is None else p for a, p in zip(args, parts, strict=True)))
         totals = [add(*each, at) for each in zip(totals, shares, tiling.outputs, strict=True)]
         ended = at[1] + 1 == counts[1]
-        row = at[0] + ended
+        row = at[0] + ended.astype(jnp.int32)
         at = row, jnp.where(ended, row if triangle else 0, at[1] + 1)
         return (at, fetch(at), totals), None
 

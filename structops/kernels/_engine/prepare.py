@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from structops._core.arrays import promoted
 from structops._core.closure import Hoisted, hoist
 from structops._core.flax import unboxed
 from structops._core.tiles import plain_type
@@ -74,7 +75,7 @@ def result_dtype(k: Any, x: Any, y: Any) -> np.dtype:
     # Neither a weakly typed result nor an integer one decides the type: the points do then.
     fields = jax.tree.leaves((x, y))
     floats = [plain_type(p).dtype for p in fields if jnp.issubdtype(p.dtype, jnp.floating)]
-    return jnp.result_type(*floats, *_types(k), float)
+    return promoted(*floats, *_types(k), float)
 
 
 def _types(k: Any) -> list[Any]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact
 
+from structops._core.arrays import promoted
 from structops._core.tiles import Bound
 from structops.kernels._engine import prepare as _prepare
 from structops.kernels._engine.distance import exact_if
@@ -55,7 +56,7 @@ def result_dtype(k: Any, x: Any, y: Any) -> np.dtype:
 
 def working_dtype(k: Any, x: Points, y: Points) -> np.dtype:
     """The type in which entries are computed and summed: at least float32."""
-    return jnp.promote_types(result_dtype(k, x, y), jnp.float32)
+    return promoted(result_dtype(k, x, y), jnp.float32)
 
 
 @jax.jit
@@ -105,8 +106,8 @@ def _matmul(
     if isinstance(k, Switched):
         shared = matrix.shared, k.exact
         matrix = matrix._replace(entries=Bound(exact_if, matrix.entries), shared=shared)
-    out_dtype = jnp.result_type(result_dtype(k, x, y), v)
-    v = v.astype(jnp.promote_types(out_dtype, jnp.float32))
+    out_dtype = promoted(result_dtype(k, x, y), v)
+    v = v.astype(promoted(out_dtype, jnp.float32))
     if block := block_shape(k):
         (p, q), c = block, v.shape[1]
         by_output = v.reshape(size(y), q, c).swapaxes(0, 1), Axes(column=-2)

@@ -13,6 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from structops._core.arrays import promoted
 from structops._core.tiles import Bound, jvp_in
 from structops.kernels import _points as points
 from structops.kernels._engine.exp import exp, in_one_piece
@@ -34,9 +35,9 @@ def logsumexp(k: Any, x: Points, y: Points, bias: ArrayLike | None = None) -> Fl
             raise ValueError(
                 f"bias must have shape ({points.count(y)},), but got {jnp.shape(bias)}."
             )
-        out_dtype = jnp.result_type(out_dtype, bias)
+        out_dtype = promoted(out_dtype, bias)
         weights = [(jnp.broadcast_to(bias, points.count(y)), Axes(column=-1))]
-    dtype = jnp.promote_types(out_dtype, jnp.float32)
+    dtype = promoted(out_dtype, jnp.float32)
     matrix = describe(k, x, y, dtype, exact=False)
     result = jax.ShapeDtypeStruct((points.count(x),), dtype), Axes(row=-1)
     return sum_tiles(matrix, _logsumexp, weights, [result], "rows")[0].astype(out_dtype)

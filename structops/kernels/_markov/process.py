@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from structops._core.arrays import full_precision, own_settings
+from structops._core.arrays import full_precision, own_settings, promoted
 from structops.kernels._engine.prepare import result_dtype
 from structops.kernels._features import features, split_finite
 from structops.kernels._markov.lanes import Lanes, dot, flip, linearly, recur, times_of
@@ -101,8 +101,8 @@ def quick_product(k: Any, x: Any, y: Any, v: Float[Array, "n c"]) -> Float[Array
     rest, trend = split_finite(k, 1, LARGEST_STATE)
     if trend is None or not is_quicker(rest, x, y):
         return None
-    out = jnp.result_type(result_dtype(k, x, x if y is None else y), v)
-    dtype = jnp.promote_types(out, jnp.float32)
+    out = promoted(result_dtype(k, x, x if y is None else y), v)
+    dtype = promoted(out, jnp.float32)
     (rows, weights), (columns, _) = (
         features(trend, times_of(p, dtype)[:, None]) for p in (x, x if y is None else y)
     )
@@ -124,8 +124,8 @@ def matmul(
     k: Any, x: Array, y: Array | None, v: Float[Array, "n c"], segments: Segments | None = None
 ) -> Float[Array, "m c"]:
     """The product of the matrix of `k` on `x` and `y` with `v`, in linear time."""
-    out = jnp.result_type(result_dtype(k, x, x if y is None else y), v)
-    dtype = jnp.promote_types(out, jnp.float32)
+    out = promoted(result_dtype(k, x, x if y is None else y), v)
+    dtype = promoted(out, jnp.float32)
     rows, ids = times_of(x, dtype), None if segments is None else segments.rows
     times, columns, weights = rows, rows, v.astype(dtype)
     if y is not None:  # The rows join the columns, as points without weight.

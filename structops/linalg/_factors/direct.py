@@ -40,6 +40,7 @@ _AMPLIFICATION = 100  # The roundings that the terms of a difference may have ga
 
 
 @jax.custom_jvp
+@full_precision
 def quotient(b: Array, d: Array) -> Array:
     """`b / d`, whose derivative does not square `d`, and so overflows only if it must."""
     return b / d

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from structops._core.arrays import own_settings, weakly_typed
+from structops._core.arrays import own_settings, promoted, weakly_typed
 from structops._core.tiles import Bound, Tiling, tiled
 from structops.kernels._engine.exp import in_one_piece
 from structops.kernels._engine.products import pairs
@@ -23,7 +23,7 @@ _HYPERPARAMETERS = 32  # A kernel's leaf up to this size is taken for one.
 
 def triangles(op: Operator, index: Int[Array, "s c"]) -> Float[Array, "t c"]:
     """The packed submatrix of the symmetric `op` on each column of distinct positions."""
-    (size, count), dtype = index.shape, jnp.promote_types(op.dtype, jnp.float32)
+    (size, count), dtype = index.shape, promoted(op.dtype, jnp.float32)
     # In a loop, reverse mode drops a kernel's own derivative rules. A primitive keeps them.
     leaves, tree = jax.tree.flatten(with_mesh(op, None))
     weak = tuple(getattr(leaf, "weak_type", False) for leaf in leaves)

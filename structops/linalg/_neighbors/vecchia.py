@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from structops._core.arrays import as_size, broadcast_batches, with_batch
+from structops._core.arrays import as_size, broadcast_batches, promoted, with_batch
 from structops._core.errors import guarded
 from structops.linalg._neighbors.conditionals import conditionals
 from structops.linalg._neighbors.entries import triangles
@@ -89,11 +89,7 @@ class Vecchia(Structure):
         return _store(self)
 
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return (
-            self._stored()
-            ._matmul(x.astype(jnp.promote_types(x.dtype, jnp.float32)))
-            .astype(x.dtype)
-        )
+        return self._stored()._matmul(x.astype(promoted(x.dtype, jnp.float32))).astype(x.dtype)
 
     def _dense(self) -> Float[Array, "n n"]:
         return self._stored()._dense()

@@ -76,7 +76,7 @@ class Banded(Structure):
     def _inside(self) -> Float[Array, "diagonals n"]:
         """`bands` with zeros past the edges, whatever training has put there."""
         n = self.bands.shape[1]
-        columns = jnp.arange(n) + np.array(self.offsets)[:, None]
+        columns = jnp.arange(n)[None] + np.array(self.offsets)[:, None]
         return jnp.where((columns >= 0) & (columns < n), self.bands, 0)
 
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:

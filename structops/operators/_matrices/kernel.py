@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree, Shaped
 
-from structops._core.arrays import broadcast_batches, with_batch
+from structops._core.arrays import broadcast_batches, promoted, with_batch
 from structops.kernels import _points as points
 from structops.kernels._engine import products
 from structops.kernels._engine.integers import check_integers
@@ -40,7 +40,7 @@ class _ByPoints(type(Structure)):  # type: ignore[misc]
             )
             op = cls._of(k, rows, columns)
             if not damaged:
-                dtype = jnp.promote_types(op.dtype, jnp.float32)
+                dtype = promoted(op.dtype, jnp.float32)
                 check_integers(op.k, rows, rows if columns is None else columns, dtype)
             return op
 

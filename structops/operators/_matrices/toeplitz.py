@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from structops._core.arrays import as_float, broadcast_batches, with_batch
+from structops._core.arrays import as_float, broadcast_batches, promoted, with_batch
 from structops.operators._base import Operator, Symmetry, batch_marker
 from structops.operators._indexing.selection import Positions, Selection, are_equal, positions
 from structops.operators._structure import Structure
@@ -58,7 +58,7 @@ class Toeplitz(Structure):
         if m * n <= _DIRECT_ENTRIES:
             return self._dense() @ x
         size = _fft_size(m + n - 1)
-        wide = jnp.promote_types(x.dtype, jnp.float32)
+        wide = promoted(x.dtype, jnp.float32)
         spectrum = jnp.fft.rfft(self._diagonals.astype(wide), size)
         rows = _row_major(x.T.astype(wide))
         product = jnp.fft.irfft(spectrum * jnp.fft.rfft(rows, size), size)

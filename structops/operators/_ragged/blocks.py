@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from structops._core.arrays import promoted
 from structops.kernels._engine import products
 from structops.kernels._markov import process
 from structops.operators._base import Operator, Symmetry, symmetry, transpose, with_symmetry
@@ -169,7 +170,7 @@ def tile_entries(tile: Tile, shared: Any, of_rows: Any, ys: Any) -> Float[Array,
 
 @jax.jit
 def _product(op: RaggedBlocks, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
-    wide = jnp.promote_types(x.dtype, jnp.float32)
+    wide = promoted(x.dtype, jnp.float32)
 
     def product(tile: Tile, *windows: Any) -> list[Array]:
         entries = tile_entries(tile, *windows[:-1]).astype(wide)

@@ -15,6 +15,7 @@ from structops._core.arrays import (
     as_float,
     as_size,
     broadcast_batches,
+    promoted,
     result_dtype,
     size_excess,
     stored_bytes,
@@ -50,7 +51,7 @@ def logsumexp(op: Operator, axis: Any, bias: Any) -> Array:
 @eqx.filter_jit
 def _logsumexp(op: Operator, axes: Axes, bias: Array | None) -> Array:
     dtype = result_dtype(op) if bias is None else result_dtype(op, bias)
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = promoted(dtype, jnp.float32)
     if bias is not None:
         bias = jnp.broadcast_to(bias, (*bias.shape[:-1], op.shape[axes[0]]))
     if not axes or axes[-1] < op.ndim - 2:

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from structops._core.arrays import as_axis, result_dtype
+from structops._core.arrays import as_axis, promoted, result_dtype
 from structops.operators._ragged.blocks import _SIZES, RaggedBlocks, tile_entries
 from structops.operators._ragged.kernel import RaggedKernel, flat_columns
 from structops.operators._reductions.rows import array_best
@@ -34,7 +34,7 @@ def logsumexp(op: RaggedKernel, axis: Any, bias: Any) -> Any:
 @eqx.filter_jit
 def _logsumexp(op: RaggedBlocks, bias: Array | None) -> Array:
     dtype = op.dtype if bias is None else result_dtype(op, bias)
-    wide = jnp.promote_types(dtype, jnp.float32)
+    wide = promoted(dtype, jnp.float32)
 
     def terms(tile: Tile, bias: Array | None, *windows: Any) -> Array:
         entries = tile_entries(tile, *windows).astype(wide)
@@ -64,7 +64,7 @@ def top_k(op: RaggedKernel, k: int) -> Any:
 def _best(op: RaggedBlocks, count: int, sign: int) -> tuple[Array, Array]:
     """Tiles find the columns. The entries there are then computed again, for their derivatives."""
     rows, columns = op.layouts
-    shape, wide = (rows.capacity, count), jnp.promote_types(op.dtype, jnp.float32)
+    shape, wide = (rows.capacity, count), promoted(op.dtype, jnp.float32)
     if not (rows.capacity and columns.capacity and count):
         return jnp.full(shape, -sign * jnp.inf, op.dtype), jnp.full(shape, -1, int)
 

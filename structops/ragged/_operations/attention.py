@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from structops._core.arrays import as_float, as_size, is_traced
+from structops._core.arrays import as_float, as_size, is_traced, promoted
 from structops._core.closure import Hoisted, hoist
 from structops._core.meshes import on_any_mesh
 from structops.ragged._checks import check, known, spoil
@@ -84,7 +84,7 @@ def attention(
     if scale is not None and jnp.ndim(scale):
         raise ValueError(f"`scale` must be a scalar, got shape {jnp.shape(scale)}.")
     scale = 1 / math.sqrt(a[-1]) if scale is None else scale
-    dtype = jnp.promote_types(float_type(jnp.result_type(q.values, k.values, v.values)), "float32")
+    dtype = promoted(float_type(promoted(q.values, k.values, v.values)), "float32")
     band = _band(causal, window, longest(q) + longest(k))
     options = None if score is None else _hoisted(score, dtype), _dropout(dropout, key)
     return q._replace(values=q._spoil(_attend(q, k, v.values, scale, *options, band), k._failed))
@@ -135,7 +135,7 @@ def _attend(
     dropout: _Dropout | None,
     band: Band,
 ) -> Array:
-    dtype = float_type(jnp.result_type(q.values, k.values, v))
+    dtype = float_type(promoted(q.values, k.values, v))
     heads = math.prod(q.values.shape[1:-1])
 
     def by_head(x: Array) -> Float[Array, "capacity heads features"]:

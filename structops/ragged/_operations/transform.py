@@ -8,7 +8,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
-from structops._core.arrays import as_size
+from structops._core.arrays import as_size, promoted
 from structops._core.meshes import on_any_mesh
 from structops.ragged._checks import clipped, integers, to_jax, where_else
 from structops.ragged._layout import gather, ids_from_lengths, lookup, rows
@@ -148,7 +148,7 @@ def convolve(
     offsets -= offsets[-1] if padding == "causal" else offsets[-1] // 2
     source = r._positions[:, None] + offsets
     inside = (source >= 0) & (source < lookup(r.lengths, r.segment_ids)[:, None])
-    values, dtype = widened(jnp.asarray(r.values, jnp.result_type(r.values, w)))
+    values, dtype = widened(jnp.asarray(r.values, promoted(r.values, w)))
     slots = jnp.where(inside, jnp.arange(r.capacity)[:, None] + offsets, r.capacity)
     windows = lookup(values, slots)
     w = w.astype(values.dtype)

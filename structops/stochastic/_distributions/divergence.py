@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from structops import ragged
-from structops._core.arrays import broadcast_batches, result_dtype
+from structops._core.arrays import broadcast_batches, result_dtype, usual_promotion
 from structops.linalg import inv, logdet, solve
 from structops.linalg._sparse.kinds import is_band
 from structops.linalg._thin import as_thin
@@ -19,7 +19,6 @@ from structops.operators._composites.kronecker import Kronecker
 from structops.operators._composites.scaled import diagonal_values, is_diagonal, unscale, unscaled
 from structops.operators._composites.sum import terms_of
 from structops.operators._ragged.kernel import RaggedKernel
-from structops.stochastic._checks import usual_promotion
 from structops.stochastic._distributions.elementwise import Bernoulli, Categorical, Normal, expected
 from structops.stochastic._distributions.multivariate_normal import MultivariateNormal
 

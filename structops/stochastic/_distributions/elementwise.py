@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from structops._core.arrays import usual_promotion
 from structops._core.errors import guarded
-from structops.stochastic._checks import as_real, as_shape, in_range, usual_promotion
+from structops.stochastic._checks import as_real, as_shape, in_range
 
 # Inverting the CDF takes one random number where Gumbel noise takes one a choice, but over many
 # choices its sums would round the small probabilities.

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from structops._core.arrays import broadcast_batches, result_dtype
+from structops._core.arrays import broadcast_batches, result_dtype, usual_promotion
 from structops.linalg import inv_quad_logdet, logdet, sqrt
 from structops.operators import Operator, block_diag, psd
 from structops.operators._algebra import check_square
 from structops.operators._matrices.dense import as_operator
 from structops.operators._ragged.kernel import RaggedKernel
 from structops.ragged import Ragged
-from structops.stochastic._checks import as_real, as_shape, usual_promotion
+from structops.stochastic._checks import as_real, as_shape
 
 _LOG_TWO_PI = math.log(2 * math.pi)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from structops._core.arrays import as_size
+from structops._core.arrays import as_size, promoted
 from structops._core.errors import guarded
 from structops.stochastic._checks import as_real, as_scalar
 from structops.stochastic._distributions.elementwise import Bernoulli, Categorical
@@ -142,7 +142,7 @@ class Importance(Estimator):
         finite = isinstance(distribution, Bernoulli | Categorical)
         if finite and type(self._proposal) is type(distribution):
             return self._draw_finite(distribution, key)
-        value = jax.tree.map(lambda x, y: x.astype(jnp.result_type(x, y.dtype)), value, like)
+        value = jax.tree.map(lambda x, y: x.astype(promoted(x, y.dtype)), value, like)
         log_q = jax.lax.stop_gradient(log_density(self._proposal, value))
         return Draw(value, jnp.exp(log_density(distribution, value) - log_q))
 

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from structops._core.arrays import usual_promotion
 from structops._core.errors import any_over_vmap
-from structops.stochastic._checks import usual_promotion
 from structops.stochastic._trace import factors as algebra
 from structops.stochastic._trace.analysis import Analysis, BudgetError, Credit
 from structops.stochastic._trace.factors import Factor, SumOut

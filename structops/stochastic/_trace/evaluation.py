@@ -12,8 +12,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from structops._core.arrays import usual_promotion
 from structops._core.jaxprs import without_side_work
-from structops.stochastic._checks import usual_promotion
 from structops.stochastic._trace import search
 from structops.stochastic._trace.analysis import Analysis
 from structops.stochastic._trace.masking import fill_masked, shield

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from structops._core.arrays import promoted
 from structops.stochastic._estimators.beams import beam_search, unordered_weights
 from structops.stochastic._trace.analysis import Analysis
 from structops.stochastic._trace.named import Named, call_mapped
@@ -46,7 +47,7 @@ def start(trajectories: Site, analysis: Analysis, step: Body) -> Beam:
     """The empty prefix, and places that hold nothing yet."""
     axis, axes = trajectories.axis, analysis.parents[trajectories].axes
     sites = [node for node in nodes_of(step) if isinstance(node, Site) and node.searched]
-    dtype = jnp.result_type(jnp.float32, *(site.body.outvars[-1].aval.dtype for site in sites))  # type: ignore[attr-defined]
+    dtype = promoted(jnp.float32, *(site.body.outvars[-1].aval.dtype for site in sites))  # type: ignore[attr-defined]
     places = jnp.arange(axis.size, dtype=jnp.int32)
     log_p = jnp.where(places == 0, 0, -jnp.inf).astype(dtype)
     arrays = log_p, log_p, jnp.zeros_like(log_p), places

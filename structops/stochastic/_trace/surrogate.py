@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from structops.stochastic._checks import usual_promotion
+from structops._core.arrays import usual_promotion
 from structops.stochastic._trace.analysis import Analysis, CouplingError, Credit, analyse
 from structops.stochastic._trace.elimination import marginal_weights
 from structops.stochastic._trace.evaluation import Evaluation
