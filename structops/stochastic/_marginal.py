@@ -48,7 +48,7 @@ def marginal(fn: Callable[..., Any], *, budget: int = 2**24) -> Callable[..., Fl
     @functools.wraps(model, updated=())
     def negative_log(*args: Any, **kwargs: Any) -> Float[Array, ""]:
         body, evaluation, tables = _factors(lambda: model(*args, **kwargs), has_aux, budget, None)
-        return -log_sum(body, evaluation.analysis, tables).array
+        return -log_sum(body, evaluation.analysis, tables)
 
     vars(negative_log).update(_model=(model, has_aux, Mode.SUM))
     return negative_log

@@ -11,9 +11,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from structops._core.arrays import usual_promotion
 from structops._core.errors import any_over_vmap
@@ -50,14 +51,20 @@ def tables_of(sites: Iterable[Site], records: Mapping[Any, Any]) -> dict[Any, An
 
 
 @usual_promotion()
-def log_sum(body: Body, analysis: Analysis, tables: Tables) -> Named:
-    """The logarithm of the sum, over all outcomes of the sites, of the product of the factors."""
+def log_sum(
+    body: Body, analysis: Analysis, tables: Tables, samples: Iterable[Axis] = ()
+) -> Float[Array, ""]:
+    """The logarithm of the sum, over all outcomes of the sites, of the product of the factors.
+
+    The logarithms for each index of the axes `samples` are added up.
+    """
     keys = list(tables)
 
-    def by(sum_out: SumOut, values: list[Any]) -> Named:
-        return Elimination(analysis, sum_out).total(body, dict(zip(keys, values, strict=True)))
+    def by(sum_out: SumOut, values: list[Any]) -> Float[Array, ""]:
+        total = Elimination(analysis, sum_out).total(body, dict(zip(keys, values, strict=True)))
+        return total.spread(samples).array.sum()
 
-    def quickly(values: list[Any]) -> Named:
+    def quickly(values: list[Any]) -> Float[Array, ""]:
         is_factor = lambda x: isinstance(x, Factor)
         plain = lambda x: Factor(x.logs, None, x.site) if is_factor(x) else x
         return by(algebra.sum_by_product, jax.tree.map(plain, values, is_leaf=is_factor))
@@ -68,17 +75,42 @@ def log_sum(body: Body, analysis: Analysis, tables: Tables) -> Named:
         links.previous for links in analysis.links.values()
     ):
         return carefully(values)
+    # A branch's operands keep their layout, so they go in with time first, as its scans read them.
+    # Without the barrier, XLA would move that transposition into the branch, and copy there.
+    values_by_time = jax.lax.optimization_barrier(map_named(_time_first, values))
+    moved = dict(zip(keys, values_by_time, strict=True))
     is_mild = [(factor.as_logs().array >= algebra.LEAST_LOG_FOR_PRODUCT).all() for factor in own]
-    costs = [f for key in keys if isinstance(key, Cost) for f in tables[key]]
+    costs = [f for key in keys if isinstance(key, Cost) for f in moved[key]]
     is_mild += [jnp.isfinite(jnp.sum(factor.logs.array)) for factor in costs]
     is_extreme = any_over_vmap(~jnp.stack(is_mild))
     if not isinstance(is_extreme, jax.core.Tracer):
         return (carefully if is_extreme else quickly)(values)
-    # A branch's operands keep their layout, so they go in with time first, as its scans read them.
     undone = functools.partial(map_named, functools.partial(_time_first, undo=True))
-    # Without the checkpoint, the quick branch would have to fill the careful one's residuals.
-    branches = jax.checkpoint(lambda x: carefully(undone(x))), lambda x: quickly(undone(x))
-    return compiled_once(jax.lax.cond, is_extreme, *branches, map_named(_time_first, values))
+    branches = (lambda x: carefully(undone(x))), lambda x: quickly(undone(x))
+    return _either(values_by_time, is_extreme, branches)
+
+
+@eqx.filter_custom_jvp
+def _either(values: list[Any], first: Bool[Array, ""], branches: Any) -> Float[Array, ""]:
+    """`lax.cond`, where the branch that finds the value also finds its gradient.
+
+    JAX's own rule branches a second time, and copies or fills all that the first branch kept.
+    """
+    return compiled_once(jax.lax.cond, first, *branches, values)
+
+
+@_either.def_jvp
+@usual_promotion()
+def _either_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (values, first, branches), change = primals, tangents[0]
+    moves = jax.tree.map(lambda _, t: t is not None, values, change)
+    varied, fixed = eqx.partition(values, moves)
+    with_gradient = lambda branch: jax.value_and_grad(lambda *x: branch(eqx.combine(*x)))
+    # Without the checkpoint, a second derivative would fill the careful branch's residuals.
+    both = jax.checkpoint(with_gradient(branches[0])), with_gradient(branches[1])
+    value, slopes = compiled_once(jax.lax.cond, first, *both, varied, fixed)
+    terms = jax.tree.map(lambda slope, t: jnp.sum(slope * t, dtype=value.dtype), slopes, change)
+    return value, sum(jax.tree.leaves(terms), jnp.zeros_like(value))
 
 
 def _time_first(x: Named, undo: bool = False) -> Named:
@@ -264,7 +296,7 @@ def marginal_weights(
         def total(probes: list[Named]) -> Float[Array, ""]:
             tables = tables_of(sites, records)
             tables |= {term: [Factor(x)] for term, x in zip(group, probes, strict=True)}
-            return log_sum(body, analysis, tables).spread(samples).array.sum()
+            return log_sum(body, analysis, tables, samples)
 
         probes = [Named(jnp.zeros((), dtype)).spread(analysis.span(term)) for term in group]
         return dict(zip(group, jax.grad(total)(probes), strict=True))
