@@ -8,6 +8,7 @@ import scipy.linalg
 
 import structops as so
 from structops import kernels
+from structops.kernels._markov.lanes import Lanes
 from structops.linalg._plan import Plan
 from structops.linalg._rules.markov import sampling_root
 from tests.linalg.series import KERNELS, awkward_times, likelihood, matrix, slope
@@ -99,6 +100,16 @@ def test_solve_with_its_gradient():
     value, gradient = jax.jit(jax.value_and_grad(loss))(P)
     np.testing.assert_allclose(value, dense(P), rtol=1e-10)
     np.testing.assert_allclose(gradient, [slope(dense, P, e) for e in np.eye(2)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("seam", [1, 20, 49])
+def test_two_sets_of_times_are_merged_as_a_stable_sort_would(seam, rng):
+    lanes_of = jax.jit(lambda times: Lanes.of(times, seam=seam))
+    for arrange in (np.sort, np.sort, np.sort, np.asarray):
+        times = np.concatenate([*map(arrange, np.split(rng.integers(0, 12, 50) / 2, [seam]))])
+        lanes, order = lanes_of(times), np.argsort(times, kind="stable")
+        np.testing.assert_array_equal(lanes.order, order)
+        np.testing.assert_array_equal(lanes.rank, np.argsort(order))
 
 
 @pytest.mark.full

@@ -30,8 +30,13 @@ class Lanes(eqx.Module):
     segments: Int[Array, " n"] | None
 
     @staticmethod
-    def of(times: Float[Array, " n"], segments: Int[Array, " n"] | None = None) -> "Lanes":
-        """Points that are in order already are not sorted. Equal times keep their order."""
+    def of(
+        times: Float[Array, " n"], segments: Int[Array, " n"] | None = None, seam: int = 0
+    ) -> "Lanes":
+        """Points that are in order already are not sorted. Equal times keep their order.
+
+        If two sets meet at the index `seam`, and each is in order, they are merged.
+        """
         times, index = jax.lax.stop_gradient(times), jnp.arange(len(times), dtype=jnp.int32)
         rising, keys = times[1:] >= times[:-1], [times]
         if segments is not None:
@@ -42,8 +47,17 @@ class Lanes(eqx.Module):
             order = jax.lax.sort([*keys, index], num_keys=len(keys))[-1]
             return order, jnp.zeros_like(order).at[order].set(index, unique_indices=True)
 
-        order, places = jax.lax.cond(rising.all(), lambda: (index, index), sort)
-        return Lanes(order, places, segments)
+        def merge() -> tuple[Array, Array]:
+            at = jnp.searchsorted(times[:seam], times[seam:], side="right").astype(jnp.int32)
+            passed = jnp.zeros(seam, jnp.int32).at[at].add(1, mode="drop").cumsum(dtype=jnp.int32)
+            rank = jnp.concatenate([index[:seam] + passed, index[:-seam] + at])
+            return jnp.zeros_like(rank).at[rank].set(index, unique_indices=True), rank
+
+        if segments is None and 0 < seam < len(times):
+            order, rank = jax.lax.cond((rising | (index[1:] == seam)).all(), merge, sort)
+        else:
+            order, rank = jax.lax.cond(rising.all(), lambda: (index, index), sort)
+        return Lanes(order, rank, segments)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -157,8 +171,9 @@ def recur(
         return unless(fresh, z) if reverse else z, read(point[0], entering)
 
     def compose(so_far: Any, point: Any) -> tuple[Any, None]:
-        both = jax.tree.map(lambda a, b: b + dot(a, b), move(point[0])[:2], so_far[:2])
-        return (*both, advance(so_far[2], point)[0]), None
+        moves = move(point[0])[:2]
+        left, right = jax.tree.map(lambda a, b: b + dot(a, b), moves, so_far[:2])
+        return (left, left if moves[1] is moves[0] else right, advance(so_far[2], point)[0]), None
 
     def join(z: Small, lane: Any) -> tuple[Small, Small]:
         (left, right, added), cut = lane

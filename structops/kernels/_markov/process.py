@@ -133,7 +133,7 @@ def matmul(
         times, weights = jnp.concatenate([rows, columns]), jnp.pad(weights, [(len(x), 0), (0, 0)])
         ids = None if segments is None else jnp.concatenate(segments[:2])
     parts = [Part(terms_of(k, dtype), times)]
-    product = with_model(_product, parts, Lanes.of(finite(times), ids), weights)[: len(x)]
+    product = with_model(_product, parts, Lanes.of(finite(times), ids, len(x)), weights)[: len(x)]
 
     if segments is None:
         spoilt = ~jnp.isfinite(columns).all()

@@ -12,7 +12,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from structops.kernels._markov.lanes import Lanes, dot, flip, recur, times_of
 from structops.kernels._markov.process import Part, finite, model_of
@@ -41,18 +41,21 @@ def cross_forms(
         jnp.broadcast_to(factor.noise, len(old)), (0, len(new)), constant_values=jnp.inf
     )
     second = second._replace(times=jnp.where(differs.any(), parts[0].times, second.times))
-    forms = _forms(parts, second, noise, Lanes.of(finite(parts[0].times), ids))[len(old) :]
-    forms = if_needed(differs.any(), forms, _by_column, factor, cross)
+    lanes = Lanes.of(finite(parts[0].times), ids, len(old))
+    forms, failed = _forms(parts, second, noise, lanes)
+    forms = if_needed(differs.any(), forms[len(old) :], _by_column, factor, cross)
 
-    fixed = constant(factor)
     columns = None if rows is None else cross.layouts[1]
     spoilt = any_in(columns, ~jnp.isfinite(new)) | any_in(rows, ~jnp.isfinite(old))
-    status = fixed.sums(jnp.zeros((len(old), 0), dtype))[2]
+    status = constant(factor).verdict(any_in(rows, failed[: len(old)]))
     return forms, jnp.where(spoilt, int(Status.NON_FINITE), status)
 
 
 @eqx.filter_jit
-def _forms(parts: list[Part], second: Part, noise: Array, lanes: Lanes) -> Float[Array, " n"]:
+def _forms(
+    parts: list[Part], second: Part, noise: Array, lanes: Lanes
+) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
+    """The form at each point, and whether its pivot has failed."""
     model, other = model_of(parts, lanes), model_of([second], lanes)
     steps, _ = run_filter(series_of(model, lanes, noise, jnp.zeros((len(noise), 0), noise.dtype)))
     weights = precision(steps.pivot, least_pivot(model))
@@ -96,7 +99,7 @@ def _forms(parts: list[Part], second: Part, noise: Array, lanes: Lanes) -> Float
 
     rest = lambda _, matrix: form(matrix[: other.size, : other.size])
     both = recur(before, so_far, inputs, lanes) + recur(after, rest, inputs, lanes, reverse=True)
-    return lanes.collect(both)[:, 0]
+    return lanes.collect(both)[:, 0], ~lanes.collect(steps.pivot > least_pivot(model))[:, 0]
 
 
 def _by_column(factor: MarkovFactor, cross: Any) -> Float[Array, " m"]:
