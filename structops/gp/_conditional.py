@@ -119,8 +119,10 @@ class Conditional(Structure):
                     return jnp.maximum(trend.variances(prior), 0)
             explained = f.inv_quad(cross)
         else:
-            some = lambda index: f.inv_quad(self._cross(index))
-            explained = map_chunks(some, np.arange(len(self)), width=len(cross) // _WIDER)
+            some, (n, m) = lambda index: f.inv_quad(self._cross(index)), cross.matrix_shape
+            # A direct method factorises for each chunk, which may then be as large as the matrix.
+            least = n if f._factor.is_direct_for(m) else 16
+            explained = map_chunks(some, np.arange(m), width=n // _WIDER, least=least)
         return jnp.maximum(prior - explained, 0)
 
     def _transpose(self) -> Operator:

@@ -162,7 +162,8 @@ def _on_columns(task: Any, f: Factorization, b: Array, measure: bool) -> tuple[A
 
     def one(factor: Factor, op: Operator, columns: Array) -> tuple[Any, Report]:
         result, x, report = task(factor, columns)
-        if measure and not getattr(factor, "is_iterative", False):
+        iterates = getattr(factor, "is_iterative", False)
+        if measure and (not iterates or factor.is_direct_for(columns.shape[1])):
             op, x, fixed = constant((op, x, columns))
             residuals = relative_norm(fixed - exact(op)._matmul(x), fixed)
             report = report._replace(residual=jnp.max(residuals, initial=0))

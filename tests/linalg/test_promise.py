@@ -38,6 +38,21 @@ def test_the_default_falls_back_and_an_inverse_goes_direct(rng):
     np.testing.assert_allclose(diagonal, np.diag(inverse), rtol=2e-2)
 
 
+@pytest.mark.full(optimized=False)
+def test_a_kept_iteration_takes_many_quadratic_forms_directly(rng):
+    x, b = rng.uniform(0, 4.5, (N, 2)).astype("f"), rng.normal(size=(N, 200)).astype("f")
+    solved = np.linalg.solve(rbf(x.astype(float)) + 0.1 * np.eye(N), b)
+
+    def total(noise):
+        values, info = so.factorize(noisy(x, noise)).inv_quad(b, return_info=True)
+        return values.sum(), (values, info)
+
+    slope, (values, info) = jax.jit(jax.grad(total, has_aux=True))(0.1)
+    np.testing.assert_allclose(values, np.sum(b * solved, 0), rtol=1e-3)
+    np.testing.assert_allclose(slope, -np.sum(solved**2), rtol=1e-3)
+    assert info.converged and info.steps == 0 and 0 < info.residual < 1e-3
+
+
 @pytest.mark.full
 def test_a_smooth_kernel_with_tiny_noise_in_float64(rng, x64):
     x, b = rng.uniform(0, 5, (2500, 2)), rng.normal(size=2500)

@@ -25,7 +25,7 @@ from structops.linalg._factors.base import (
     forms,
     product_flops,
 )
-from structops.linalg._factors.direct import LUFactor, by_cholesky, measured
+from structops.linalg._factors.direct import CholeskyFactor, LUFactor, by_cholesky, measured
 from structops.linalg._factors.fallback import if_needed, stored_key, typed_key
 from structops.linalg._krylov.cg import Solution, conjugate_gradients
 from structops.linalg._krylov.dense_pass import dense_pass
@@ -100,6 +100,12 @@ def _in_chunks(iterate: Callable[[Array], Any], arrays: int, b: Array) -> tuple[
 def _by_lu(transposed: bool, op: Operator, b: Array) -> tuple[Array, Report]:
     a = op._dense().astype(b.dtype)
     return measured(LUFactor(a.T if transposed else a), b)
+
+
+def _dense_forms(op: Operator, y: Float[Array, "n k"]) -> tuple[Array, Array, Report]:
+    """The quadratic forms take one substitution, and XLA drops the solution unless it is read."""
+    found = CholeskyFactor(op._dense().astype(y.dtype), True).quadratic(y, False, False)
+    return found.inv_quad, found.x, found.report
 
 
 class CGFactor(_Iterative, SymmetricImplicit):
@@ -181,6 +187,12 @@ class CGFactor(_Iterative, SymmetricImplicit):
         estimate only the second. The split follows Wenger and others (2022), "Preconditioning for
         scalable Gaussian process hyperparameter optimization".
         """
+        if not logdet and self.is_direct_for(y.shape[1]):
+            nothing = jnp.zeros(y.shape[1], y.dtype), jnp.zeros_like(y), Report.exact(0, y.dtype)
+            given = constant((self.op, y))
+            values, x, report = if_needed(jnp.asarray(True), nothing, _dense_forms, *given)
+            values = forms(self, y, x, x[:, :0], values, throw=throw)
+            return self._with_logdet(values, x, report, logdet, throw)
         if not logdet:
             return super().quadratic(y, logdet, throw)
         if self.key is None:

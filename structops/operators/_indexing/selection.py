@@ -72,10 +72,10 @@ def are_equal(rows: Selection, columns: Selection) -> bool:
     return rows is columns
 
 
-def map_chunks(fn: Callable[..., _Tree], *indices: Positions, width: int) -> _Tree:
+def map_chunks(fn: Callable[..., _Tree], *indices: Positions, width: int, least: int = 16) -> _Tree:
     """`fn(*indices)`, a few positions at a time. One position takes `width` numbers of memory."""
     count = len(indices[0])
-    chunk = max(_CHUNK_ENTRIES // max(width, 1), 16)
+    chunk = max(_CHUNK_ENTRIES // max(width, 1), least)
     if count <= chunk:
         return fn(*indices)
     chunk = -(-count // -(-count // chunk))  # As many chunks, with the least padding.
