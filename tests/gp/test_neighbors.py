@@ -70,3 +70,16 @@ def test_the_search_by_boxes_is_exact(n, d, count, rng):
     got = np.where(found >= 0, np.take_along_axis(gaps, found, 1), np.inf)
     assert_allclose(got, np.sort(gaps)[:, :count], 1e-4, 1e-5)
     assert all(len(set(row[row >= 0])) == np.sum(row >= 0) for row in found)
+
+
+@pytest.mark.full(optimized=False)
+def test_a_whole_graph_on_several_outputs_is_exact(rng, x64):
+    x, new, y = rng.uniform(0, 3, (12, 2)), rng.uniform(0, 3, (4, 2)), rng.normal(size=(12, 2))
+    tasks = np.array([[1, 0.5], [0.5, 2]])
+    k = lambda a, b: jax.numpy.exp(-((a - b) ** 2).sum()) * tasks
+    dense = lambda a, b: np.kron(np.exp(-((a[:, None] - b) ** 2).sum(-1)), tasks)
+    posterior = so.GaussianProcess(k, x, 0.1, graph=so.neighbors(x, 11)).condition(y)
+    weights = np.linalg.solve(dense(x, x) + 0.1 * np.eye(24), dense(x, new)).T
+    assert_allclose(posterior.mean(new).ravel(), weights @ y.ravel(), 1e-9)
+    expected = np.diag(dense(new, new) - weights @ dense(x, new))
+    assert_allclose(posterior.variance(new).ravel(), expected, 1e-9)
