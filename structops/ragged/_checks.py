@@ -1,5 +1,6 @@
 """Checks that raise at once on known values, and at run time on traced ones."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -8,10 +9,17 @@ import numpy as np
 from jaxtyping import Array
 
 from structops._core import errors
-from structops._core.arrays import is_traced, promoted
+from structops._core.arrays import is_traced, promoted, usual_promotion
+from structops._core.meshes import on_any_mesh
 from structops._core.narrowing import check_narrowing, to_numpy
 
 _Tree = TypeVar("_Tree")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def operation(fn: _Function) -> _Function:
+    """An entry point that runs none of a user's code, on any mesh and by the usual promotion."""
+    return on_any_mesh(usual_promotion()(fn))
 
 
 def is_key(dtype: Any) -> bool:

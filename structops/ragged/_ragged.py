@@ -14,7 +14,7 @@ from structops._core.arrays import as_size, is_traced, promoted
 from structops._core.meshes import on_any_mesh, replicated
 from structops._core.narrowing import check_narrowing
 from structops.ragged import _indexing, _layout, _packing
-from structops.ragged._checks import cast, check, is_key, known, to_jax
+from structops.ragged._checks import cast, check, is_key, known, operation, to_jax
 from structops.ragged._elementwise import Elementwise
 
 
@@ -163,7 +163,7 @@ class Ragged(Elementwise):
         return cls._from_parts(values=values, **_on_device(_packing.write_layout(plan))), names
 
     @classmethod
-    @on_any_mesh
+    @operation
     def from_lengths(cls, values: Any, lengths: Any, *, max_length: int | None = None) -> "Ragged":
         """Cut `values` into consecutive segments; any rows left over are spare slots.
 
@@ -178,7 +178,7 @@ class Ragged(Elementwise):
         return cls._from_parts(values=values, **_on_device(layout))._unless(failed)
 
     @classmethod
-    @on_any_mesh
+    @operation
     def from_padded(cls, padded: Any, lengths: Any, *, capacity: int | None = None) -> "Ragged":
         """The first `lengths[i]` elements of each `padded[i]`; `max_length` is the padded width.
 
@@ -229,7 +229,7 @@ class Ragged(Elementwise):
             )
         return self._replace(values=self._spoil(values))
 
-    @on_any_mesh
+    @operation
     def to_padded(
         self, fill_value: ArrayLike = 0, *, width: int | tuple[int, ...] | None = None
     ) -> Shaped[Array, "segments ..."]:
@@ -277,7 +277,7 @@ class Ragged(Elementwise):
     def __iter__(self) -> Iterator[Array]:
         return iter(self.to_list())
 
-    @on_any_mesh
+    @operation
     def __getitem__(self, index: Any) -> Any:
         """Index the segments, then the positions within each, then the axes of an element.
 

@@ -33,7 +33,7 @@ def negative_scale(w, bad):
     def member(scale):
         st.add_cost(w + st.sample("z", st.Normal(0.0, scale)))
 
-    model = st.expectation(lambda: st.plate("p", member)(jnp.array([1.0, 1.0 - 2 * bad])))
+    model = st.expectation(lambda: st.plate("p", member)(jnp.float32([1, 1 - 2 * bad])))
     return model(key=jax.random.key(0)) / 2
 
 
@@ -41,7 +41,7 @@ CHECKS = {
     "must not be negative": negative_length,
     "`scale` must be at least 0": negative_scale,
     "out of range": lambda w, bad: w + so.Dense(jnp.eye(2))[2 * bad, 0],
-    "singular": lambda w, bad: w + so.logdet(so.Diagonal(jnp.ones(2) - bad)),
+    "singular": lambda w, bad: w + so.logdet(so.Diagonal(jnp.ones(2) - jnp.float32(bad))),
 }
 
 

@@ -81,7 +81,9 @@ def test_a_batched_mean_under_vmap_agrees_with_numpyro(key, rng):
     ours = jax.vmap(lambda c, m: so.interop.to_numpyro(c, m, key=key))(matrices, locs)
     theirs = numpyro.distributions.MultivariateNormal(locs, matrices[:, None])
     value = zoo.normal(4, 2, 2, 3)
-    assert_close(jax.jit(lambda d: d.log_prob(value))(ours), theirs.log_prob(value), 1e-5)
+    with jax.numpy_rank_promotion("allow"):  # NumPyro's own distribution needs it.
+        expected = theirs.log_prob(value)
+    assert_close(jax.jit(lambda d: d.log_prob(value))(ours), expected, 1e-5)
     assert_close(ours.variance, theirs.variance, 1e-5)
     assert_close(ours.covariance_matrix, theirs.covariance_matrix, 1e-5)
     if key is None:

@@ -168,7 +168,7 @@ def derivatives():
 
 
 def moved(k, s, t):
-    step = np.float32([1, 0])
+    step = np.float32([[1, 0]])
     return so.Kernel(k, X + s * step, X + t * step).to_dense()
 
 

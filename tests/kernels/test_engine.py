@@ -76,9 +76,15 @@ FUNCTIONS = {
     "lopsided": lambda a, b: jnp.sum((a - b) ** 2) + jnp.sum(a - b),
     "metric": lambda a, b: 1 / (1 + (a - b) @ METRIC @ (a - b)) + a @ b,
     "moves": lambda a, b: jnp.prod(
-        jnp.cos(jnp.concatenate([(a[:, None] * b).T.sum(0)[::2], jnp.outer(a, b).ravel()[1:3]]))
+        jnp.cos(
+            jnp.concatenate([(a[:, None] * b[None]).T.sum(0)[::2], jnp.outer(a, b).ravel()[1:3]])
+        )
     ),
-    "where": lambda a, b: jnp.mean(jnp.where(a > b, a, 2 * b)) + jnp.all(a < b) + (a == b).any(),
+    "where": lambda a, b: (
+        jnp.mean(jnp.where(a > b, a, 2 * b))
+        + jnp.all(a < b).astype(a.dtype)
+        + (a == b).any().astype(a.dtype)
+    ),
     "no rule": lambda a, b: jnp.sum(jax.nn.softplus(jnp.sort(a - 2 * b)) * a) + jnp.max(a * b),
     "loop": lambda a, b: jax.lax.fori_loop(0, 3, lambda i, s: s * a[i] + b[i], a[0]),
     "one point": lambda a, b: jnp.sin(b[1]),

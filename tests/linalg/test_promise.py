@@ -13,6 +13,7 @@ import scipy.linalg
 from scipy.spatial.distance import cdist
 
 import structops as so
+from structops._core.arrays import full_precision
 from structops.linalg._krylov import factors
 from structops.linalg._krylov.dense_pass import dense_pass
 from structops.linalg._plan import CROSSOVER
@@ -208,7 +209,7 @@ def test_a_nearly_singular_segment_has_an_error_bar(rng, unoptimised):
 def test_the_dense_pass_is_exact_and_checked(rng):
     x, y = rng.uniform(0, 5, (40, 1)), rng.normal(size=(40, 2)).astype("f") * np.float32([1e20, 0])
     a, signs = rbf(x) + 0.1 * np.eye(40), rng.choice([-1, 1], (40, 3)).astype("f")
-    run = jax.jit(lambda a: dense_pass(so.Dense(a), y, signs))
+    run = jax.jit(full_precision(lambda a: dense_pass(so.Dense(a), y, signs)))
     (solved, partners, value), report = run(a.astype("f"))
     assert report.status == 0 and report.residual < 1e-5
     assert_close(solved[:, :2] / 1e20, np.linalg.solve(a, y) / 1e20, 1e-4)

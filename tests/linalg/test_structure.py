@@ -219,7 +219,7 @@ def test_woodbury_does_not_cancel_on_its_own_columns(noise, rng):
     expected = ((basis.T @ y) ** 2 / (values**2 + noise)).sum()
     inv_quad, x = so.inv_quad_logdet(op, y, throw=False)[0], so.solve(op, y, throw=False)
     for found in (inv_quad, y @ np.asarray(x, float)):
-        assert abs(found / expected - 1) < 1e-3 if noise >= 1e-4 else np.isnan(found)
+        assert abs(float(found) / expected - 1) < 1e-3 if noise >= 1e-4 else np.isnan(found)
 
 
 @pytest.mark.full(optimized=False)

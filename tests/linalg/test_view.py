@@ -46,7 +46,7 @@ class Exchangeable(so.Operator):
     matrix_shape, dtype = (90, 90), np.dtype(np.float64)
 
     def _matmul(self, x):
-        return x + self.c * x.sum(0)
+        return x + self.c * x.sum(0, keepdims=True)
 
 
 @so.linalg.register(Exchangeable)
@@ -368,7 +368,7 @@ def test_woodbury_in_float32_on_unscaled_and_dependent_features(rng, per_point):
         basis, sizes, _ = np.linalg.svd(np.float64(u), full_matrices=False)
         inside, values = basis.T @ y, sizes**2 + noise
         inv_quad = np.sum((y - basis @ inside) ** 2) / noise + np.sum(inside**2 / values)
-        found = likelihood(u, np.float32(noise), y)
+        found = np.asarray(likelihood(u, np.float32(noise), y))
         assert abs(found[0] / inv_quad - 1) < 1e-3
         assert abs(found[1] - (n - 20) * np.log(noise) - np.log(values).sum()) < 0.05
 
@@ -389,7 +389,7 @@ def test_a_kronecker_product_of_low_rank_takes_the_cheaper_route():
 def test_a_rule_may_fail_on_its_term_alone():
     class Singular(Exchangeable):
         def _matmul(self, x):
-            return jnp.broadcast_to(self.c * x.sum(0), x.shape)
+            return jnp.broadcast_to(self.c * x.sum(0, keepdims=True), x.shape)
 
     so.linalg.register(Singular)(lambda op: so.factorize(op.c * so.LowRank(jnp.ones((90, 1)))))
     assert_close(so.logdet(Singular(jnp.array(2.0)).add_diagonal(1.0)), np.log(181))

@@ -165,7 +165,7 @@ def test_sinkhorn_k_means_and_nearest_neighbours(rng):
         return duals, jax.lax.fori_loop(0, 10, lloyd, x[:3]), (-cost).top_k(4)[1]
 
     (f, g), centres, neighbours = run(algorithms, x, y)
-    plan = np.exp(f[:, None] + g - distances / 0.05)
+    plan = np.exp(f[:, None] + g[None] - distances / 0.05)
     assert_close(plan.sum(1), np.full(40, 1 / 40), 1e-4)
     assert_close(plan.sum(0), np.full(30, 1 / 30), 1e-4)
     assert_close(centres, scipy.cluster.vq.kmeans2(x, x[:3], 10, minit="matrix")[0], 1e-5)

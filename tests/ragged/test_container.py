@@ -133,7 +133,7 @@ def test_arithmetic_works_on_elements():
     r = Ragged.from_list([[[1.0, 2.0]], [[3.0, 4.0]]], capacity=3)
     s = Ragged.from_list([[2.0], [4.0]], capacity=3)
     assert lists(r / s) == [[[0.5, 1]], [[0.75, 1]]]
-    assert lists(np.array([1, 10]) * r - 1) == [[[0, 19]], [[2, 39]]]
+    assert lists(np.array([1.0, 10.0]) * r - 1) == [[[0, 19]], [[2, 39]]]
     assert lists(abs(1 - s**2) + 8 / -s) == [[-1], [13]]
     assert lists(s > 3) == [[False], [True]]
 

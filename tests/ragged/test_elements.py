@@ -23,7 +23,7 @@ def lists(r):
 def test_comparisons_and_logic():
     r = Ragged.from_list([[3, 0, 5, 0], [], [6]], capacity=7, num_segments=4)
     cases = [
-        lambda x: x * (x != 5),
+        lambda x: x * (x != 5).astype(np.int32),
         lambda x: operator.eq(0, x),
         lambda x: operator.ne(np.int32(3), x),
         lambda x: operator.eq(jnp.array(3), x),
@@ -33,7 +33,11 @@ def test_comparisons_and_logic():
     ]
     for case, got in zip(cases, jax.jit(lambda r: [f(r) for f in cases])(r), strict=True):
         assert_segments(got, [case(np.asarray(x)) for x in r])
-    assert lists(ragged.equal(r, r * (r != 5))) == [[True, True, False, True], [], [True]]
+    assert lists(ragged.equal(r, r * (r != 5).astype(np.int32))) == [
+        [True, True, False, True],
+        [],
+        [True],
+    ]
     assert lists(r.positions) == [[0, 1, 2, 3], [], [0]]
     assert r.offsets.tolist() == [0, 4, 4, 5, 5] and r.slot_mask.tolist() == [1] * 5 + [0] * 2
 
@@ -135,7 +139,7 @@ def test_empty_replaces_the_result_of_every_reduction():
     functions.append(lambda r, **empty: ragged.top_k(r, 1, **empty)[0][:, 0])
     for plain, got in jax.jit(lambda r: [(f(r), f(r, empty=7)) for f in functions])(r):
         assert got.dtype == plain.dtype and got.tolist() == [plain[0], 7, plain[2], 7]
-    r = Ragged.from_list([[1, 2], [3]], num_segments=3)
+    r = Ragged.from_list([[1.0, 2.0], [3.0]], num_segments=3)
     loss = lambda w: jnp.mean((ragged.max(r, empty=0) * w) ** 2, where=r.segment_mask)
     assert jax.jit(jax.grad(loss))(1.0) == 13
 

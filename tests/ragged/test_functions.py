@@ -68,7 +68,7 @@ def test_eigh_of_each_segment(rng):
     values, vectors = jax.jit(lambda x: so.eigh(-so.Kernel(K, x).add_diagonal(0.1)))(x)
     assert_segments(values, [np.linalg.eigvalsh(-noisy(a)) for a in xs])
     v = vectors[2].to_dense()
-    np.testing.assert_allclose((v * values[2]) @ v.T, -noisy(xs[2]), atol=1e-5)
+    np.testing.assert_allclose((v * values[2][None]) @ v.T, -noisy(xs[2]), atol=1e-5)
     with pytest.raises(ValueError, match="k must be None"):
         so.eigh(so.Kernel(K, x), k=1)
 

@@ -8,7 +8,7 @@ import structops as so
 
 def loss(w, values, lengths):
     r = so.Ragged.from_lengths(values, lengths, max_length=3) * w
-    centred = r - so.ragged.broadcast(w * jnp.arange(2), r)
+    centred = r - so.ragged.broadcast(w * jnp.arange(2.0), r)
     product = so.Kernel(so.kernels.RBF(w), centred.map(jnp.sin)) @ so.ragged.softmax(r)
     return so.ragged.scan(lambda c, x: (c * x + x, None), 0.0, product)[0].sum()
 

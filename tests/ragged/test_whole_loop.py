@@ -31,7 +31,7 @@ def test_every_kind_of_window_and_its_gradient(platform, rng):
     layouts = so.Ragged.from_lengths(a, HEIGHTS), so.Ragged.from_lengths(b, WIDTHS)
 
     def task(tile, a, b, weight, scale):
-        entries = jnp.where(tile.mask, scale * weight * jnp.cos(a[:, None] - b), 0)
+        entries = jnp.where(tile.mask, scale * weight * jnp.cos(a[:, None] - b[None]), 0)
         total = entries.sum()
         return [entries.sum(1), entries.sum(0), total, total, jnp.outer(entries.sum(1), a)]
 

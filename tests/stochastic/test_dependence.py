@@ -116,7 +116,7 @@ def test_describe_a_method_with_a_scan():
                 q = st.Categorical(logits=self.weight * state)
                 action = st.sample("action", q, st.Score(baseline=1.0))
                 st.add_cost(state, name="rent")
-                return state + action, None
+                return state + action.astype(float), None
 
             end, _ = st.scan("time", step, 0.0, length=steps, n=4)
             return st.gather("time", end).max()

@@ -166,7 +166,7 @@ def test_a_long_chain_in_a_python_loop():
 def test_aux_keeps_the_axes_of_ancestors_that_are_summed_out():
     def model():
         a = st.sample("a", st.Categorical(logits=np.zeros(20)), ALL)
-        b = st.sample("b", st.Categorical(logits=a * np.arange(30.0)), ALL)
+        b = st.sample("b", st.Categorical(logits=a.astype(float) * np.arange(30.0)), ALL)
         return b, b
 
     assert jax.eval_shape(lambda: st.expectation(model, True)(key=KEY))[1].shape == (20, 30)

@@ -53,7 +53,7 @@ def test_a_cost_that_couples_members_by_a_collective():
         def one(x):
             z = m.flip("z", t[0] * x, st.Score(2))
             y = m.flip("y", jax.jit(lambda z: lax.psum(z, "data"))(z) * t[1], st.Enumerate())
-            m.add_cost(y * (z + lax.axis_index("data")))
+            m.add_cost(y * (z + lax.axis_index("data").astype(z.dtype)))
 
         m.plate("data", one)(XS)
 

@@ -15,8 +15,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from structops._core.arrays import as_float, as_size, is_traced, promoted
 from structops._core.closure import Hoisted, hoist
-from structops._core.meshes import on_any_mesh
-from structops.ragged._checks import check, known, spoil
+from structops.ragged._checks import check, known, operation, spoil
 from structops.ragged._ragged import Ragged, expect_ragged
 from structops.ragged._segments import at_least_float32, float_type, longest
 from structops.ragged._tile_loop import MAXIMUM, Band, By, Tile
@@ -30,7 +29,7 @@ class _Dropout(NamedTuple):
     key: PRNGKeyArray
 
 
-@on_any_mesh
+@operation
 def attention(
     q: Ragged,
     k: Ragged,

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
 from structops._core.errors import any_over_vmap
-from structops._core.meshes import on_any_mesh
-from structops.ragged._checks import check, clipped, spoil, to_jax, where_else
+from structops.ragged._checks import check, clipped, operation, spoil, to_jax, where_else
 from structops.ragged._layout import gather, lookup, rows
 from structops.ragged._ragged import Ragged, expect_ragged
 from structops.ragged._segments import at_least_float32, float_type, longest, widened
@@ -18,7 +17,7 @@ _REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp")
 _MANY = 4096
 
 
-@on_any_mesh
+@operation
 def take(r: Ragged, indices: Ragged) -> Ragged:
     """`segment[index]` for each segment of `r`, and each index in that segment of `indices`.
 
@@ -39,7 +38,7 @@ def take(r: Ragged, indices: Ragged) -> Ragged:
     return indices._replace(values=spoil(taken, failed))
 
 
-@on_any_mesh
+@operation
 def scatter(
     values: Ragged,
     indices: Ragged,

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from structops._core.arrays import as_size
-from structops._core.meshes import on_any_mesh
-from structops.ragged._checks import check, known, spoil, where_else
+from structops.ragged._checks import check, known, operation, spoil, where_else
 from structops.ragged._layout import lookup, rows
 from structops.ragged._ragged import Ragged, expect_ragged
 from structops.ragged._segments import at_least_float32, float_type, or_empty
@@ -19,7 +18,7 @@ def _sorted(r: Ragged, tiebreak: Int[Array, "capacity"]) -> tuple[Array, ...]:
     return jax.lax.sort((ids, values, ties), dimension=0, is_stable=False, num_keys=3)[1:]
 
 
-@on_any_mesh
+@operation
 def sort(r: Ragged, *, descending: bool = False) -> Ragged:
     """Sort each segment, every feature on its own. NaN counts as largest.
 
@@ -31,7 +30,7 @@ def sort(r: Ragged, *, descending: bool = False) -> Ragged:
     return r._replace(values=r._spoil(lookup(values, r._mirrored) if descending else values))
 
 
-@on_any_mesh
+@operation
 def top_k(
     r: Ragged, k: int, *, empty: ArrayLike | None = None
 ) -> tuple[Shaped[Array, "segments k *element"], Int[Array, "segments k *element"]]:
@@ -55,7 +54,7 @@ def top_k(
     return r._spoil((best, lookup(-negated, slots, -1)))
 
 
-@on_any_mesh
+@operation
 def quantile(
     r: Ragged, q: ArrayLike, *, empty: ArrayLike | None = None
 ) -> Float[Array, "segments ..."]:

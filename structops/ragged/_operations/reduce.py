@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Inexact, Int, Shaped
 
 from structops._core.arrays import as_size
-from structops._core.meshes import on_any_mesh
+from structops.ragged._checks import operation
 from structops.ragged._layout import lookup, rows
 from structops.ragged._ragged import Ragged, expect_ragged
 from structops.ragged._segments import (
@@ -24,7 +24,7 @@ from structops.ragged._segments import (
 )
 
 
-@on_any_mesh
+@operation
 def sum(r: Ragged, *, empty: ArrayLike | None = None) -> Shaped[Array, "segments *element"]:
     """The sum of each segment; `empty`, or else 0, for an empty one.
 
@@ -39,7 +39,7 @@ def sum(r: Ragged, *, empty: ArrayLike | None = None) -> Shaped[Array, "segments
     return or_empty(add_up(values, r).astype(dtype), r, empty)
 
 
-@on_any_mesh
+@operation
 def prod(r: Ragged, *, empty: ArrayLike | None = None) -> Shaped[Array, "segments *element"]:
     """The product of each segment; `empty`, or else 1, for an empty one.
 
@@ -60,7 +60,7 @@ def _average(values: Array, r: Ragged, ddof: int = 0) -> Array:
     return jnp.where(n > 0, total, 0) / jnp.maximum(n, 1).astype(total.dtype)
 
 
-@on_any_mesh
+@operation
 def mean(r: Ragged, *, empty: ArrayLike | None = None) -> Inexact[Array, "segments *element"]:
     """The mean of each segment; `empty`, or else 0, for an empty one.
 
@@ -81,7 +81,7 @@ def _variance(r: Ragged, ddof: int) -> Array:
     return _average((values * values.conj()).real, r, as_size(ddof, "`ddof`"))
 
 
-@on_any_mesh
+@operation
 def var(
     r: Ragged, *, ddof: int = 0, empty: ArrayLike | None = None
 ) -> Inexact[Array, "segments *element"]:
@@ -96,7 +96,7 @@ def var(
     return or_empty(_variance(r, ddof).astype(jnp.finfo(float_type(r.dtype)).dtype), r, empty)
 
 
-@on_any_mesh
+@operation
 def std(
     r: Ragged, *, ddof: int = 0, empty: ArrayLike | None = None
 ) -> Inexact[Array, "segments *element"]:
@@ -113,7 +113,7 @@ def std(
     return or_empty(root.astype(jnp.finfo(float_type(r.dtype)).dtype), r, empty)
 
 
-@on_any_mesh
+@operation
 def max(r: Ragged, *, empty: ArrayLike | None = None) -> Shaped[Array, "segments *element"]:
     """The largest value of each segment; if it has none, `empty`, -inf or the least integer.
 
@@ -126,7 +126,7 @@ def max(r: Ragged, *, empty: ArrayLike | None = None) -> Shaped[Array, "segments
     return or_empty(extreme(jax.ops.segment_max, expect_ragged(r)._filled(), r), r, empty)
 
 
-@on_any_mesh
+@operation
 def min(r: Ragged, *, empty: ArrayLike | None = None) -> Shaped[Array, "segments *element"]:
     """The smallest value of each segment; if it has none, `empty`, inf or the greatest integer.
 
@@ -143,7 +143,7 @@ def _first_index(best: Array, r: Ragged) -> Int[Array, "segments *element"]:
     return jnp.where(rows(r.lengths > 0, first), first, -1)
 
 
-@on_any_mesh
+@operation
 def argmax(r: Ragged, *, empty: ArrayLike | None = None) -> Int[Array, "segments *element"]:
     """The index within each segment of its first largest value, or first NaN; -1 if it is empty.
 
@@ -156,7 +156,7 @@ def argmax(r: Ragged, *, empty: ArrayLike | None = None) -> Int[Array, "segments
     return or_empty(_first_index(max(r), r), r, empty)
 
 
-@on_any_mesh
+@operation
 def argmin(r: Ragged, *, empty: ArrayLike | None = None) -> Int[Array, "segments *element"]:
     """The index within each segment of its first smallest value, or first NaN; -1 if it is empty.
 
@@ -169,7 +169,7 @@ def argmin(r: Ragged, *, empty: ArrayLike | None = None) -> Int[Array, "segments
     return or_empty(_first_index(min(r), r), r, empty)
 
 
-@on_any_mesh
+@operation
 def logsumexp(r: Ragged, *, empty: ArrayLike | None = None) -> Inexact[Array, "segments *element"]:
     """`log(sum(exp(x)))` of each segment; -inf, with a zero gradient, if it is empty or all -inf.
 

@@ -4,6 +4,7 @@ The slots are dealt into lanes of whole segments, which advance side by side. So
 recurrent network is a matrix product, and the work is about 1.5 times the capacity.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -117,10 +118,10 @@ def _in_lanes(step: Callable, init: PyTree, values: PyTree, r: Ragged) -> tuple[
     stride, steps = 2 * longest(r), min(3 * longest(r), r.capacity)
     lanes = -(-r.capacity // stride)
     ids, starts, positions = jnp.asarray(r.segment_ids), r._starts, r._positions
-    total = jnp.sum(r.lengths)
-    edges = lookup(starts, jnp.searchsorted(starts, stride * jnp.arange(lanes + 1)), total)
-    slots = edges[:-1] + jnp.arange(steps)[:, None]
-    busy = slots < edges[1:]
+    total, arange = jnp.sum(r.lengths), functools.partial(jnp.arange, dtype=jnp.int32)
+    edges = lookup(starts, jnp.searchsorted(starts, stride * arange(lanes + 1)), total)
+    slots = edges[None, :-1] + arange(steps)[:, None]
+    busy = slots < edges[None, 1:]
     # An idle lane repeats the very first step, where `step` is known to be defined.
     slots = jnp.where(busy, slots, 0)
 
@@ -135,6 +136,6 @@ def _in_lanes(step: Callable, init: PyTree, values: PyTree, r: Ragged) -> tuple[
     _, outputs = jax.lax.scan(advance, start, (xs, ids[slots], positions[slots] == 0, busy))
     carries, ys = jax.tree.map(lambda x: x.reshape(steps * lanes, *x.shape[2:]), outputs)
     lane = lookup(starts, ids) // stride
-    place = (jnp.arange(r.capacity) - edges[lane]) * lanes + lane
+    place = (arange(r.capacity) - edges[lane]) * lanes + lane
     last = _rows(carries, lookup(place, jnp.maximum(starts + r.lengths - 1, 0)))
     return last, _rows(ys, place)

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
 from structops._core.arrays import as_size, promoted
-from structops._core.meshes import on_any_mesh
-from structops.ragged._checks import clipped, integers, to_jax, where_else
+from structops.ragged._checks import clipped, integers, operation, to_jax, where_else
 from structops.ragged._layout import gather, ids_from_lengths, lookup, rows
 from structops.ragged._ragged import Ragged, expect_ragged
 from structops.ragged._segments import add_up, float_type, prefix, shifted_by_max, spread, widened
 
 
-@on_any_mesh
+@operation
 def broadcast(per_segment: ArrayLike, r: Ragged) -> Ragged:
     """Give every element of segment `i` the value `per_segment[i]`.
 
@@ -36,7 +35,7 @@ def broadcast(per_segment: ArrayLike, r: Ragged) -> Ragged:
     return r.with_values(lookup(table, r.segment_ids))
 
 
-@on_any_mesh
+@operation
 def equal(r: Ragged, s: Ragged | ArrayLike) -> Ragged:
     """Whether each element of `r` equals that of `s`, which has the same layout.
 
@@ -51,7 +50,7 @@ def equal(r: Ragged, s: Ragged | ArrayLike) -> Ragged:
     return result
 
 
-@on_any_mesh
+@operation
 def shift(r: Ragged, steps: int | Int[Array, ""], fill: ArrayLike = 0) -> Ragged:
     """Move each segment along: element `i` becomes the old `i - steps`, or `fill` if there is none.
 
@@ -71,7 +70,7 @@ def shift(r: Ragged, steps: int | Int[Array, ""], fill: ArrayLike = 0) -> Ragged
     return r._with(where_else(rows(inside, moved), moved, fill, "fill", moved.shape[1:]))
 
 
-@on_any_mesh
+@operation
 def softmax(r: Ragged) -> Ragged:
     """The softmax over each segment's elements. A segment that is all -inf gives zeros.
 
@@ -85,7 +84,7 @@ def softmax(r: Ragged) -> Ragged:
     return r.with_values(weights.astype(float_type(r.dtype)))
 
 
-@on_any_mesh
+@operation
 def log_softmax(r: Ragged) -> Ragged:
     """The log of `softmax`. A segment that is all -inf stays so, with a zero gradient.
 
@@ -100,7 +99,7 @@ def log_softmax(r: Ragged) -> Ragged:
     return r._with(result.astype(float_type(r.dtype)))
 
 
-@on_any_mesh
+@operation
 def cumsum(r: Ragged) -> Ragged:
     """Running sums that start again at each segment, with the types of `sum`.
 
@@ -112,7 +111,7 @@ def cumsum(r: Ragged) -> Ragged:
     return r.with_values(prefix(jnp.add, values, r).astype(dtype))
 
 
-@on_any_mesh
+@operation
 def convolve(
     r: Ragged,
     weights: ArrayLike,
@@ -156,7 +155,7 @@ def convolve(
     return r._with(result.astype(dtype))
 
 
-@on_any_mesh
+@operation
 def concatenate(batches: Iterable[Ragged]) -> Ragged:
     """One batch with the real segments of each in turn. Lengths may be traced.
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from structops._core.arrays import as_size
+from structops._core.arrays import as_size, usual_promotion
 from structops.stochastic._distributions.foreign import table_of
 from structops.stochastic._estimators.base import Estimator, Outcomes, unit_ratio, unsuitable
 
@@ -32,6 +32,7 @@ class ARM(Estimator):
     def __init__(self, n: int = 1) -> None:
         self.n = as_size(n, "`n`", 1)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Outcomes:
         return _mirrored(self, self.n, distribution, key, lambda u, b, other, logits: 2 * u - 1)
 
@@ -55,6 +56,7 @@ class DisARM(Estimator):
     def __init__(self, n: int = 1) -> None:
         self.n = as_size(n, "`n`", 1)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Outcomes:
         slope = lambda u, b, other, logits: (b - other) * jax.nn.sigmoid(abs(logits))
         return _mirrored(self, self.n, distribution, key, slope)

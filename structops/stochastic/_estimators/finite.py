@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from structops._core.arrays import as_size
+from structops._core.arrays import as_size, usual_promotion
 from structops.stochastic._distributions.elementwise import Table
 from structops.stochastic._distributions.foreign import table_of
 from structops.stochastic._estimators.base import Estimator, Outcomes
@@ -47,6 +47,7 @@ class Enumerate(Estimator):
     def __init__(self, budget: int = 2**16) -> None:
         self._budget = as_size(budget, "`budget`", 1)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Outcomes:
         return _every_outcome(self._table(distribution, key))
 
@@ -84,6 +85,7 @@ class WithoutReplacement(Estimator):
     def __init__(self, n: int) -> None:
         self.n = as_size(n, "`n`", 1)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Outcomes:
         table = table_of(self, distribution, key)
         if _covers(self.n, table):
@@ -117,6 +119,7 @@ class UnorderedSet(Estimator):
     def __init__(self, n: int) -> None:
         self.n = as_size(n, "`n`", 1)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Outcomes:
         table = table_of(self, distribution, key)
         if _covers(self.n, table):
@@ -147,6 +150,7 @@ class SumAndSample(Estimator):
     def __init__(self, summed: int, n: int = 1) -> None:
         self._summed, self.n = as_size(summed, "`summed`", 1), as_size(n, "`n`", 1)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Outcomes:
         table, k, n = table_of(self, distribution, key), self._summed, self.n
         if _covers(k + 1, table):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from structops._core.arrays import as_size, promoted
+from structops._core.arrays import as_size, promoted, usual_promotion
 from structops._core.errors import guarded
 from structops.stochastic._checks import as_real, as_scalar
 from structops.stochastic._distributions.elementwise import Bernoulli, Categorical
@@ -33,6 +33,7 @@ class Reparam(Estimator):
     def __init__(self, n: int = 1) -> None:
         self.n = as_size(n, "`n`", 1)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Draw:
         return Draw(pathwise_sample(self, distribution, key))
 
@@ -101,6 +102,7 @@ class Score(Estimator):
         hint = " For one baseline a member, pass them through the plate."
         self._baseline = None if baseline is None else as_scalar(baseline, "baseline", hint)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Draw:
         value = fixed_sample(distribution, key)
         ratio = unit_ratio(log_density(distribution, value))
@@ -130,6 +132,7 @@ class Importance(Estimator):
     def __init__(self, proposal: Any, n: int = 1) -> None:
         self._proposal, self.n = adopt(proposal, "proposal"), as_size(n, "`n`", 1)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Draw:
         like = jax.eval_shape(lambda: distribution.sample(key))
         value = fixed_sample(self._proposal, key)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from structops._core.arrays import as_size
+from structops._core.arrays import as_size, usual_promotion
 from structops.stochastic._checks import as_scalar, positive_scalar
 from structops.stochastic._distributions.elementwise import Bernoulli, Categorical
 from structops.stochastic._distributions.foreign import pathwise_sample
@@ -49,6 +49,7 @@ class GumbelSoftmax(Estimator):
         self.n = as_size(n, "`n`", 1)
         self._straight_through = straight_through
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Draw:
         _require_relaxable(self, distribution)
         hard, _, soft, _ = _relax(distribution, self._temperature, key)
@@ -78,6 +79,7 @@ class REBAR(Estimator):
         self._temperature = positive_scalar(temperature, "temperature")
         self._scale, self.n = as_scalar(scale, "scale"), as_size(n, "`n`", 1)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Outcomes:
         _require_relaxable(self, distribution)
         relax = lambda key: _relax(distribution, self._temperature, key)
@@ -116,6 +118,7 @@ class RELAX(Estimator):
         self._control, self.n = _function(control), as_size(n, "`n`", 1)
         self._temperature = positive_scalar(temperature, "temperature")
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Draw:
         _require_relaxable(self, distribution)
         hard, ratio, soft, conditional = _relax(distribution, self._temperature, key)
@@ -142,6 +145,7 @@ class LAX(Estimator):
     def __init__(self, control: Callable[[Any], Array], n: int = 1) -> None:
         self._control, self.n = _function(control), as_size(n, "`n`", 1)
 
+    @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Draw:
         moving = pathwise_sample(self, distribution, key)
         value = jax.lax.stop_gradient(moving)
