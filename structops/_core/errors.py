@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool
 
+from structops._core.folds import any_true, largest
 from structops._core.meshes import AnyMesh, has_mapped_axis, replicated, usable
 from structops._core.tiles import Bound, Tiling, plain_type, tiled
 from structops._core.unchecked import CHECK_SCOPE, is_unchecked
@@ -79,7 +80,7 @@ def check(
     failed: Bool[ArrayLike, "..."], message: str, *, mesh: Mesh | None = None
 ) -> Bool[Array, ""]:
     """`raise_if`, with a result that is true only for the members of a `vmap` that failed."""
-    return raise_if(failed, message, mesh=mesh) & jnp.any(jnp.asarray(failed, bool))
+    return raise_if(failed, message, mesh=mesh) & any_true(jnp.asarray(failed, bool))
 
 
 @jax.jit
@@ -154,7 +155,7 @@ def _largest_over_vmap(*arrays: Array) -> tuple[Array, ...]:
 @jax.jit
 @jax.custom_batching.custom_vmap
 def _largest(*arrays: Array) -> tuple[Array, ...]:
-    return tuple(jnp.max(array, initial=array.dtype.type(0)) for array in arrays)
+    return tuple(map(largest, arrays))
 
 
 @_largest.__wrapped__.def_vmap  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from structops._core.errors import raise_if
+from structops._core.folds import any_true
 
 
 class Status(enum.IntEnum):
@@ -206,7 +207,7 @@ def first_failure(*checks: tuple[Bool[ArrayLike, ""], Status]) -> Int[Array, ""]
 
 
 def non_finite(*arrays: Array) -> Bool[Array, ""]:
-    return ~functools.reduce(jnp.logical_and, (jnp.isfinite(a).all() for a in arrays))
+    return functools.reduce(jnp.logical_or, (any_true(~jnp.isfinite(a)) for a in arrays))
 
 
 def nan_if_failed(value: Array, status: Int[Array, "*batch"]) -> Array:
