@@ -56,6 +56,14 @@ def cholesky(a: Float[Array, "n n"], *, symmetric: bool = False) -> Float[Array,
     return _safe(lambda a: lax.linalg.cholesky(a))(a)
 
 
+def cholesky_triangle(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """`cholesky` of a symmetric matrix, with junk above the diagonal, which no solve reads.
+
+    LLVM unrolls the loop that clears a small triangle, and takes half a second over it.
+    """
+    return _safe(lambda a: lax.linalg.cholesky_p.bind(a.T))(a)
+
+
 def solve_triangular(
     a: Float[Array, "n n"], b: Float[Array, "n k"], *, lower: bool = True, transposed: bool = False
 ) -> Float[Array, "n k"]:
@@ -76,16 +84,17 @@ def lu(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Int[Array, " n"]]:
 
 
 def lu_solve(
-    factors: Float[Array, "n n"], order: Int[Array, " n"], b: Float[Array, "n k"], transposed: bool
+    factors: Float[Array, "n n"], b: Float[Array, "n k"], transposed: bool
 ) -> Float[Array, "n k"]:
-    def routine(factors: Array, order: Array, b: Array) -> Array:
+    """The solution for `L @ U` or its transpose. The order of rows is left to the caller."""
+
+    def routine(factors: Array, b: Array) -> Array:
         solve = functools.partial(_triangular, factors, transpose_a=transposed)
         if not transposed:
-            return solve(solve(b[order], lower=True, unit_diagonal=True), lower=False)
-        x = solve(solve(b, lower=False), lower=True, unit_diagonal=True)
-        return jnp.zeros_like(x).at[order].set(x)
+            return solve(solve(b, lower=True, unit_diagonal=True), lower=False)
+        return solve(solve(b, lower=False), lower=True, unit_diagonal=True)
 
-    return _safe(routine, solves=True)(factors, order, b)
+    return _safe(routine, solves=True)(factors, b)
 
 
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:

@@ -54,6 +54,11 @@ class Outer(NamedTuple):
     def each_scale(self) -> Float[Array, " r"]:
         return jnp.broadcast_to(self.scales, self.u.shape[1])
 
+    @property
+    def is_unscaled(self) -> bool:
+        """Whether the scales are known to be 1 before the program runs."""
+        return isinstance(self.scales, np.ndarray) and bool(np.all(self.scales == 1))
+
 
 class Thin(NamedTuple):
     """A matrix `op` of at most this `rank`. `outer(dtype)` computes its factors."""
@@ -138,7 +143,7 @@ def _made_of(op: Operator, parts: Sequence[Operator], rank: Any, combine: Any) -
 
 def _stored(op: LowRank, dtype: np.dtype) -> Outer:
     v = None if op.v is None else op.v.astype(dtype)
-    return Outer(op.u.astype(dtype), jnp.ones((), dtype), v)
+    return Outer(op.u.astype(dtype), np.ones((), dtype), v)  # type: ignore[arg-type]
 
 
 def _coordinates(op: Kernel) -> int:

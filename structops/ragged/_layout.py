@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array, Int
 
 from structops._core.arrays import as_size, is_traced
+from structops._core.folds import any_true, running_sum
 from structops._core.jaxprs import equations_within
 from structops._core.meshes import varying_axes, varying_over
 from structops.ragged._checks import cast, check, integers, is_key
@@ -24,8 +25,8 @@ def ids_from_lengths(lengths: Int[Array, "segments"], capacity: int) -> Int[Arra
     if not is_traced(lengths):
         repeats = np.append(lengths, capacity - np.sum(np.asarray(lengths)))
         return np.repeat(np.arange(len(repeats), dtype=np.int32), repeats)  # type: ignore[return-value]
-    ends = jnp.zeros(capacity, jnp.int32).at[jnp.cumsum(lengths)].add(1, mode="drop")
-    return jnp.cumsum(ends, dtype=jnp.int32)
+    ends = jnp.zeros(capacity, jnp.int32).at[running_sum(lengths)].add(1, mode="drop")
+    return running_sum(ends)
 
 
 def from_lengths(
@@ -112,7 +113,7 @@ def compare(a: Any, b: Any, what: str) -> Any:
     if first is second:
         return True
     if is_traced(first, second):
-        return first.shape == second.shape and jnp.all(first == second)
+        return first.shape == second.shape and ~any_true(first != second)
     first, second = np.asarray(first), np.asarray(second)
     if not np.array_equal(first, second):
         raise ValueError(

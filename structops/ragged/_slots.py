@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from structops._core.arrays import is_traced
+from structops._core.folds import any_true, running_sum
 from structops.ragged import _layout
 from structops.ragged._checks import cast, check, spoil
 
@@ -91,7 +92,7 @@ class Slots(eqx.Module):
 
     @property
     def _starts(self) -> Int[Array, "segments"]:
-        return jnp.cumsum(self.lengths) - self.lengths
+        return running_sum(self.lengths) - self.lengths
 
     @property
     def _positions(self) -> Int[Array, "capacity"]:
@@ -120,7 +121,7 @@ class Slots(eqx.Module):
         """Whether this layout is `_layout.stand_in`'s; `False` itself if it is known not to be."""
         ids = self.segment_ids
         if is_traced(ids) or not getattr(ids, "is_fully_addressable", True):
-            return jnp.any(ids > self.num_segments)
+            return any_true(ids > self.num_segments)
         return bool(np.any(np.asarray(ids)[..., -1:] > self.num_segments))
 
     def _spoil(self, result: _Tree, failed: Any = False) -> _Tree:

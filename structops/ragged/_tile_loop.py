@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from structops._core.folds import running_sum
 from structops._core.tiles import Tiling, Types
 from structops.ragged._layout import rows
 
@@ -188,7 +189,7 @@ def _run(loop: SegmentTiling, heights: Array, widths: Array, *args: Array) -> li
         return totals
 
     inputs = [(loop.with_room(x, by), by) for x, by in zip(args, loop.inputs[2:], strict=True)]
-    tops, lefts = (jnp.cumsum(n, dtype=jnp.int32) - n for n in (heights, widths))
+    tops, lefts = (running_sum(n) - n for n in (heights, widths))
     first_rows, row_stops = loop.band.rows(heights, widths)
     choice = _choose_sizes(row_stops - first_rows, widths, loop)
     order = jnp.argsort(choice).astype(jnp.int32)

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from structops._core.folds import rough_sum, running_sum
 from structops.ragged._layout import rows
 from structops.ragged._tile_loop import TILED_AXES, By, Place, SegmentTiling, Tile, window_types
 
@@ -54,14 +55,14 @@ class _Segments:
         self.inputs = [
             (loop.with_room(x, by), by) for x, by in zip(args, loop.inputs[2:], strict=True)
         ]
-        self.tops, self.lefts = (jnp.cumsum(n, dtype=jnp.int32) - n for n in (heights, widths))
+        self.tops, self.lefts = (running_sum(n) - n for n in (heights, widths))
         choice = sum((heights > size).astype(jnp.int32) for size in loop.sizes)
         self.choice = jnp.where((heights > 0) & (widths > 0), choice, len(loop.sizes))
         self.order = jnp.argsort(self.choice).astype(jnp.int32)
 
     def count_below(self, index: int) -> Array:
         """How many segments take a size before the one numbered `index`."""
-        return jnp.sum(self.choice < index, dtype=jnp.int32) if index else jnp.int32(0)
+        return rough_sum((self.choice < index).astype(jnp.int32)) if index else jnp.int32(0)
 
     def place(self, i: Array, left: Array, size: int, stop: Array) -> Place:
         """The tile of segment `i` whose columns start at `left`, and exist up to `stop`."""

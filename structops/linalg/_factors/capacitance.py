@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from structops._core.folds import largest, rough_sum
 from structops.linalg import _lapack
 from structops.linalg._factors.base import constant
 from structops.linalg._factors.direct import LUFactor, rounding_level
@@ -72,10 +73,10 @@ def _formed_again(c: Array, v: Array, left: Array, scales: Array) -> tuple[Array
     size = min(max(_CHUNK_ENTRIES // r, r), n)
 
     # Scale so that each pair of columns is balanced and the diagonal is about one.
-    a, b = jnp.linalg.norm(v, axis=0), jnp.linalg.norm(left, axis=0) * jnp.abs(scales)
-    balance = jnp.where((a > 0) & (b > 0), jnp.sqrt(a) / jnp.sqrt(b), 1)
-    rows, columns = jnp.sqrt(1 + a * b) * balance, jnp.sqrt(1 + a * b) / balance
-    before, after, offset = whitening_pair(c, rows, columns)
+    norms = jnp.stack([jnp.linalg.norm(v, axis=0), jnp.linalg.norm(left, axis=0) * jnp.abs(scales)])
+    roots, (a, b) = jnp.sqrt(norms), norms[:, None]
+    balance = jnp.where((a > 0) & (b > 0), roots / roots[::-1], 1)
+    before, after, offset = whitening_pair(c, *(jnp.sqrt(1 + a * b) * balance))
 
     def add_chunk(i: Array, sums: Array) -> Array:
         start = jnp.minimum(i * size, n - size)  # The last chunk overlaps the one before.
@@ -86,7 +87,7 @@ def _formed_again(c: Array, v: Array, left: Array, scales: Array) -> tuple[Array
     inner = jax.lax.fori_loop(0, -(-n // size), add_chunk, jnp.zeros_like(c))
     accurate = before @ after + inner
     # Each entry is known to the rounding of its two terms. Only a downdate can cancel that far.
-    scale = jnp.sqrt(jnp.sum(jnp.abs(before * after.T), axis=1) + jnp.abs(inner).max(axis=1))
+    scale = jnp.sqrt(rough_sum(jnp.abs(before * after.T), 1) + largest(jnp.abs(inner), 1))
     singular = ~(_lapack.svd(accurate / jnp.outer(scale, scale))[1][-1] > 4 * eps)
     return accurate, before, after, offset, singular
 

@@ -1,6 +1,7 @@
 """Factors of one stored matrix: diagonal, triangular, Cholesky and LU."""
 
 import abc
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from structops._core.arrays import full_precision, own_settings
+from structops._core.folds import any_true, diagonal, largest, rough_sum
 from structops.linalg import _lapack
 from structops.linalg._doubt import (
     definiteness,
@@ -51,10 +53,8 @@ quotient.defjvps(*map(full_precision, (lambda t, x, b, d: t / d, lambda t, x, b,
 
 def divisor_status(d: Float[Array, "..."], positive: bool) -> Int[Array, ""]:
     """Whether one can divide by `d`, and it is `positive` if it must be."""
-    invalid = (
-        (jnp.any(d <= 0), Status.NOT_POSITIVE) if positive else (jnp.any(d == 0), Status.SINGULAR)
-    )
-    return first_failure((non_finite(d), Status.NON_FINITE), invalid)
+    invalid, cause = (d <= 0, Status.NOT_POSITIVE) if positive else (d == 0, Status.SINGULAR)
+    return first_failure((non_finite(d), Status.NON_FINITE), (any_true(invalid), cause))
 
 
 class DiagonalFactor(Factor):
@@ -260,15 +260,15 @@ class LUFactor(_Decomposition):
         """`a` is in doubt within `margin` times the rounding level."""
         self.size, self.op = len(a), Dense(a)
         a = constant(a)
-        self.rows = _power_of_two(jnp.max(jnp.abs(a), axis=1))[:, None]
-        self.columns = _power_of_two(jnp.max(jnp.abs(a / self.rows), axis=0))[:, None]
+        self.rows = _power_of_two(largest(jnp.abs(a), axis=1))[:, None]
+        self.columns = _power_of_two(largest(jnp.abs(a / self.rows), axis=0))[:, None]
         self.factors, self.order = _lapack.lu(a / self.rows / self.columns.T)
-        self.value = sum(map(_log_product, (jnp.diagonal(self.factors), self.rows, self.columns)))  # type: ignore[assignment]
+        self.value = _log_product(self._pivots, self.rows[:, 0], self.columns[:, 0])
 
         # One inverse iteration bounds the least singular value.
         _, x = self._probed()
-        x = _lapack.lu_solve(self.factors, self.order, x / jnp.linalg.norm(x), True)
-        growth = jnp.linalg.norm(x)
+        x = _lapack.lu_solve(self.factors, x / jnp.sqrt(rough_sum(x * x)), True)
+        growth = jnp.sqrt(rough_sum(x * x))
         level = rounding_level(len(a), a.dtype)
         levels = float(jnp.finfo(a.dtype).eps) / 2, level, margin * level
         self.verdict = first_failure(
@@ -278,16 +278,23 @@ class LUFactor(_Decomposition):
 
     @property
     def _pivots(self) -> Float[Array, " n"]:
-        return jnp.diagonal(self.factors)
+        return diagonal(self.factors)
+
+    def _reordered(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        return b.at[self.order].get(wrap_negative_indices=False)
 
     def _probed(self) -> tuple[Float[Array, "n 1"], Float[Array, "n 1"]]:
         z = probe(self.size, self.factors.dtype)[:, None]
-        return z, _lapack.lu_solve(self.factors, self.order, z, False)
+        return z, _lapack.lu_solve(self.factors, self._reordered(z), False)
 
     def run(self, b: Float[Array, "n k"], transposed: bool) -> tuple[Float[Array, "n k"], Report]:
         before, after = (self.columns, self.rows) if transposed else (self.rows, self.columns)
-        x = _lapack.lu_solve(self.factors, self.order, b / before, transposed) / after
-        x, a = jnp.where(self.verdict > 0, 0, x), self.op.a.T if transposed else self.op.a
+        if transposed:
+            x = _lapack.lu_solve(self.factors, b / before, True)
+            x = x.at[self.order].set(x, unique_indices=True, wrap_negative_indices=False)
+        else:
+            x = _lapack.lu_solve(self.factors, self._reordered(b / before), False)
+        x, a = jnp.where(self.verdict > 0, 0, x / after), self.op.a.T if transposed else self.op.a
         return x, judged(self.verdict, int(self.cause), b, lambda: a @ x, before)
 
     def method(self) -> Method:
@@ -361,8 +368,10 @@ def _unit_scale(a: Float[Array, "n n"]) -> Float[Array, " n"]:
 
 def _power_of_two(x: Array) -> Array:
     """A power of two near `x`, by which division is exact; 1 for 0."""
-    return jnp.where(x > 0, x / (2 * jnp.frexp(x)[0]), 1)
+    info = jnp.finfo(x.dtype)
+    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"int{info.bits}")) & -(2**info.nmant)
+    return jnp.where(x >= info.tiny, jax.lax.bitcast_convert_type(bits, x.dtype), 1)
 
 
-def _log_product(x: Array) -> Float[Array, ""]:
-    return jnp.sum(jnp.log(jnp.abs(x)))
+def _log_product(*vectors: Array) -> Float[Array, ""]:
+    return jnp.sum(functools.reduce(jnp.add, (jnp.log(jnp.abs(x)) for x in vectors)))

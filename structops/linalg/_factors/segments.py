@@ -27,7 +27,12 @@ from structops.linalg._factors.direct import (
     LUFactor,
     divisor_status,
 )
-from structops.linalg._factors.likelihoods import SIZES, goes_in_parts, likelihoods, on_one_thread
+from structops.linalg._factors.segment_likelihoods import (
+    SIZES,
+    goes_in_parts,
+    likelihoods,
+    on_one_thread,
+)
 from structops.linalg._krylov.tolerance import relative_norm
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report, Status, first_failure, non_finite
@@ -223,7 +228,7 @@ class SegmentFactor(RaggedFactor):
     def each_logdet(self) -> list[Array]:
         if self._has_likelihoods:
             found = likelihoods(self.op, jnp.zeros((self.size, 0), self.working))
-            return [found.logdet, self._status(found.factorised), found.stderr]
+            return [found.logdet, found.status, found.stderr]
         task = lambda tile, f: [f.logdet(False)[0], f.status(), _stderr(tile, f)]
         value, outcome, stderr = self._each(task, [], [By.SEGMENT] * 3)
         return [value, self._status(outcome), stderr]
@@ -238,8 +243,7 @@ class SegmentFactor(RaggedFactor):
 
     def each_quadratic(self, y: Float[Array, "n k"], logdet: bool, measure: bool) -> list[Array]:
         if self._has_likelihoods and logdet and not measure:
-            inv_quad, value, solved, factorised, stderr = likelihoods(self.op, y)
-            status = self._status(jnp.maximum(solved, factorised), _all_finite(inv_quad), y)
+            inv_quad, value, status, stderr = likelihoods(self.op, y)
             return [inv_quad, value, status, jnp.zeros_like(value), stderr]
 
         def task(tile: Tile, factor: Any, y: Array) -> list[Array]:

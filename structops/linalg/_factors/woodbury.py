@@ -22,6 +22,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from structops._core.arrays import full_precision, transposed_times
+from structops._core.folds import any_true
 from structops.linalg import _lapack
 from structops.linalg._factors.base import Factor, Method, Quadratic, constant
 from structops.linalg._factors.capacitance import Capacitance, trusted_growth
@@ -88,7 +89,8 @@ class WoodburyFactor(Factor):
 
         fixed = constant((self.base, self.left, self.scales, v, self.aside, self.capacitance))
         checks = []
-        if presumed and self.is_gram:
+        # A presumed `B` has checked its own sign, so then only a scale can be negative.
+        if presumed and self.is_gram and not outer.is_unscaled:
             checks.append((_is_indefinite(*constant((inner, self.scales))), Status.NOT_POSITIVE))
         if presumed and border is not None:
             checks.append((_outweighs(constant(border[2]), fixed[-1]), Status.NOT_POSITIVE))
@@ -250,7 +252,7 @@ def _outweighs(d: Float[Array, "r r"], capacitance: Capacitance) -> Bool[Array, 
     """Whether negative entries among those set aside make the whole indefinite."""
     r = len(d)
     corner = capacitance.solve(jnp.eye(2 * r, r, -r, dtype=d.dtype))[r:]  # That of the inverse.
-    return jnp.any(d < 0) & non_finite(_lapack.cholesky(corner))
+    return any_true(d < 0) & non_finite(_lapack.cholesky(corner))
 
 
 def verdict(good: Bool[Array, " k"], dtype: Any) -> Report:
@@ -262,7 +264,7 @@ def _is_indefinite(gram: Float[Array, "r r"], scales: Float[Array, " r"]) -> Boo
     eye, lengths = jnp.eye(len(gram), dtype=gram.dtype), jnp.diagonal(gram)
     margin = rounding_level(len(gram), gram.dtype) * jnp.where(lengths > 0, lengths, 1)
     lower = _lapack.cholesky(gram + jnp.diag(margin))
-    return jnp.any(scales < 0) & non_finite(_lapack.cholesky(eye + (lower.T * scales) @ lower))
+    return any_true(scales < 0) & non_finite(_lapack.cholesky(eye + (lower.T * scales) @ lower))
 
 
 @jax.custom_jvp

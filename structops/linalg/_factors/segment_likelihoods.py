@@ -1,0 +1,189 @@
+"""The quadratic forms and the log-determinant of each segment of a symmetric ragged kernel.
+
+This is the training step of many small GPs, arranged to compile little for each size of tile. A
+tile only calls LAPACK and returns rows. The sums and the verdicts of `CholeskyFactor` are then
+taken once for all segments, and a derivative, which factorises again, repeats none of them.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float, Int
+
+from structops._core.arrays import full_precision
+from structops._core.folds import diagonal
+from structops.linalg import _doubt, _lapack
+from structops.linalg._factors.base import constant
+from structops.linalg._factors.direct import probe, rounding_level
+from structops.linalg._report import Status, first_failure
+from structops.operators._ragged.blocks import RaggedBlocks
+from structops.operators._ragged.function import each_matrix
+from structops.ragged._segments import add_up, longest
+from structops.ragged._tile_loop import By, Tile
+
+# Finer steps save less in padding than they cost to compile. Small tiles are the cheapest to pad.
+SIZES = (24, 48, 96, 160, *(size << shift for shift in range(20) for size in (256, 384)))
+
+# From this many entries in the right-hand side, a triangular solve in OpenBLAS uses threads.
+_THREADED = 1024
+_LARGEST_CONSTANT = 256  # An identity up to this size is stored in the program, to spare a kernel.
+
+
+def goes_in_parts(b: Float[Array, "n k"]) -> bool:
+    return len(b) <= 64 and b.size >= _THREADED
+
+
+def on_one_thread(solve: Any, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """`solve(b)`, a few columns at a time if the matrix is small, so OpenBLAS uses one thread.
+
+    Its threads wait by spinning. On a busy machine that makes each small segment take milliseconds.
+    """
+    n, k = b.shape
+    if not goes_in_parts(b):
+        return solve(b)
+    count = -(-k // ((_THREADED - 1) // n))
+    parts = jnp.pad(b.T, [(0, -k % count), (0, 0)]).reshape(count, -1, n)
+    return jax.lax.map(lambda part: solve(part.T).T, parts).reshape(-1, n)[:k].T
+
+
+class Likelihoods(NamedTuple):
+    inv_quad: Float[Array, "segments k"]
+    logdet: Float[Array, " segments"]
+    status: Int[Array, " segments"]
+    stderr: Float[Array, " segments"]
+
+
+def likelihoods(op: Any, y: Float[Array, "n k"]) -> Likelihoods:
+    """The results in the type of `y`, which may have no columns. Failed segments have zeros."""
+    found, x = _values(*constant((op, y)))
+    inv_quad, logdet = _with_derivatives(op, y, x, found[:2])
+    return found._replace(inv_quad=inv_quad, logdet=logdet)
+
+
+def _padded(tile: Tile, a: Array, dtype: Any) -> Float[Array, "size size"]:
+    return a.astype(dtype) + ((tile.rows[:, None] == tile.rows) & ~tile.row_mask[:, None])
+
+
+def _rows(tile: Tile, a: Array, y: Array) -> list[Array]:
+    """The diagonal, the pivots' roots, a probe, and for it and `y` both substitutions' results."""
+    a = _padded(tile, a, y.dtype)
+    lower, own = _lapack.cholesky_triangle(a), diagonal(a)[:, None]
+    z = probe(len(a), y.dtype)[:, None]
+    b = jnp.hstack([z * jnp.sqrt(own), y])
+    half = on_one_thread(lambda b: _lapack.solve_triangular(lower, b), b)
+    x = on_one_thread(lambda b: _lapack.solve_triangular(lower, b, transposed=True), half)
+    return [jnp.hstack([own, diagonal(lower)[:, None], z, half, x, a @ x])]
+
+
+def _values(op: RaggedBlocks, y: Float[Array, "n k"]) -> tuple[Likelihoods, Float[Array, "n k"]]:
+    """The results, and the solution."""
+    layout, k, eps = op.rows, y.shape[1], jnp.finfo(y.dtype).eps
+    (rows,) = each_matrix(op, _rows, [(By.ROW, y)], [By.ROW], SIZES)
+    ends = np.cumsum([1, 1, 1, 1, k, 1, k, 1])
+    own, roots, z, _, half, w, x, _, product = jnp.split(rows, ends, axis=1)
+    units, sides = jnp.sqrt(own), jnp.hstack([y - product, y])
+    w, faults = w * units, ~jnp.isfinite(jnp.hstack([own, y])).all(axis=1, keepdims=True)
+    sizes = jnp.hstack([w, half, sides, sides / units]) ** 2
+    terms = [faults, 2 * jnp.log(roots), (units / roots) ** 2, z * w, sizes]
+    sums = add_up(jnp.hstack(terms), layout)
+    faults, logdet, inverse_pivots, along, length = (sums[:, i] for i in range(5))
+    inv_quad, *squares = (sums[:, 5 + i * k : 5 + (i + 1) * k] for i in range(5))
+
+    lengths, cause = layout.lengths.astype(y.dtype), int(Status.NOT_POSITIVE)
+    least = jnp.where(lengths > 0, along / length, 1)
+    verdict = first_failure(*_doubt.definiteness(least, rounding_level(longest(layout), y.dtype)))
+    verdict = jnp.where(least > (1 + jnp.sqrt(lengths)) * eps, 0, verdict)
+    fails = (verdict < 0) & ~(_is_small(*squares[:2]) | _is_small(*squares[2:])).all(axis=1)
+    factorised = _doubt.status_of(verdict, cause)
+    inv_quad = jnp.where(verdict[:, None] > 0, 0, inv_quad)
+    solved = jnp.maximum(jnp.where(fails, cause, 0), factorised)
+    status = first_failure(
+        ((faults > 0) | layout._failed, Status.NON_FINITE),
+        ((solved == 0) & ~jnp.isfinite(inv_quad).all(axis=1), Status.OVERFLOW),
+    )
+    rounding = _doubt.logdet_rounding(verdict, inverse_pivots, along)
+    found = Likelihoods(
+        inv_quad,
+        jnp.where(factorised == 0, logdet, 0),
+        jnp.where(status == 0, solved, status),
+        _doubt.error_bar(verdict, rounding, lengths),
+    )
+    return found, _finite(x)
+
+
+def _finite(x: Array) -> Array:
+    """Zeros in place of NaN, since the derivatives of a failed segment must be finite too."""
+    return jnp.where(jnp.isnan(x), 0, x)
+
+
+def _is_small(residual: Array, b: Array) -> Array:
+    """Whether a doubtful solve passes, given the squared norms of its residual and of `b`."""
+    return (residual <= _doubt.DOUBTFUL_RESIDUAL**2 * b) & jnp.isfinite(residual)
+
+
+@eqx.filter_custom_jvp
+def _with_derivatives(op: RaggedBlocks, y: Array, x: Array, values: tuple[Array, Array]) -> Any:
+    """`values`, given the `x` that solves for `y`."""
+    return values
+
+
+@_with_derivatives.def_jvp
+def _with_derivatives_jvp(primals: Any, tangents: Any) -> Any:
+    def task(tile: Tile, a: Array, y: Array, x: Array) -> tuple[Array, Array]:
+        return _moving(_padded(tile, a, y.dtype), y, x)
+
+    def both(op: RaggedBlocks, y: Array) -> tuple[Array, ...]:
+        inputs = [(By.ROW, y), (By.ROW, constant(primals[2]))]
+        return tuple(each_matrix(op, task, inputs, [By.SEGMENT] * 2, SIZES))
+
+    values = _with_derivatives(*primals)
+    if not jax.tree.leaves(tangents[:2]):
+        return values, (None, None)
+    return values, eqx.filter_jvp(both, primals[:2], tangents[:2])[1]
+
+
+@jax.custom_jvp
+def _moving(a: Float[Array, "n n"], y: Float[Array, "n k"], x: Array) -> tuple[Array, Array]:
+    """Zeros, with the derivatives of the quadratic forms and of the log-determinant."""
+    return jnp.zeros(y.shape[1], y.dtype), jnp.zeros((), y.dtype)
+
+
+@functools.partial(_moving.defjvp, symbolic_zeros=True)
+@full_precision
+def _moving_jvp(primals: Any, tangents: Any) -> Any:
+    (a, y, x), (d_a, d_y, _) = primals, tangents
+    zeros = d_forms, d_logdet = _moving(a, y, x)
+    x, inverse = _solutions(a, y, x)
+    if not isinstance(d_a, SymbolicZero):
+        d_forms = -jnp.sum(x * (d_a @ x), axis=0)
+        d_logdet = jnp.sum(inverse * d_a)
+    if not isinstance(d_y, SymbolicZero):
+        d_forms += 2 * jnp.sum(x * d_y, axis=0)
+    return zeros, (d_forms, d_logdet)
+
+
+@jax.custom_jvp
+def _solutions(a: Float[Array, "n n"], y: Float[Array, "n k"], x: Array) -> tuple[Array, Array]:
+    """`x`, which solves for `y`, and the inverse of `a`, with derivatives of every order."""
+    make = np.eye if len(a) <= _LARGEST_CONSTANT else jnp.eye
+    lower, eye = _lapack.cholesky_triangle(a), jnp.asarray(make(len(a), dtype=a.dtype))
+    half = on_one_thread(lambda b: _lapack.solve_triangular(lower, b, transposed=True), eye)
+    # A product is several times quicker than a second substitution, unless it is transposed.
+    half = jax.lax.optimization_barrier(half)
+    return x, _finite(jnp.matmul(half, half.T, precision="highest"))
+
+
+@_solutions.defjvp
+@full_precision
+def _solutions_jvp(primals: Any, tangents: Any) -> Any:
+    (a, y, _), (d_a, d_y, _) = primals, tangents
+    found, lower = _solutions(*primals), _lapack.cholesky_triangle(a)
+    solve = lambda _, b: _finite(on_one_thread(lambda b: _lapack.cholesky_solve(lower, b), b))
+    sides = jnp.hstack([d_y - d_a @ found[0], -d_a @ found[1]])
+    changes = jax.lax.custom_linear_solve(lambda v: a @ v, sides, solve, symmetric=True)
+    return found, tuple(jnp.split(changes, [y.shape[1]], axis=1))
