@@ -213,7 +213,7 @@ def test_the_dense_pass_is_exact_and_checked(rng):
     (solved, partners, value), report = run(a.astype("f"))
     assert report.status == 0 and report.residual < 1e-5
     assert_close(solved[:, :2] / 1e20, np.linalg.solve(a, y) / 1e20, 1e-4)
-    assert_close(np.linalg.cholesky(a).T @ partners, signs, 1e-4)
+    assert_close(np.linalg.cholesky(a).T @ partners[:, 2:], signs, 1e-4)
     assert_close(value, np.linalg.slogdet(a)[1], 1e-5)
     for wrong in (rbf(x), a - np.eye(40), a * np.nan, np.eye(40) + np.eye(40, k=1) / 2):
         assert run(wrong.astype("f"))[1].status > 0

@@ -37,6 +37,7 @@ from structops.linalg._krylov.lanczos import Quadrature
 from structops.linalg._krylov.tolerance import Tolerance, column_scale
 from structops.linalg._report import Report, Status, first_failure, non_finite
 
+_Drift = tuple[Float[Array, " k"], ...]
 Map = Callable[[Float[Array, "n k"]], Float[Array, "n k"]]
 
 # A column looks finished when its updated residual is below this fraction of the tolerance. The
@@ -66,7 +67,7 @@ class _State(NamedTuple):
     residual: Float[Array, " k"]  # The true relative residual, at the last check.
     stalled: Bool[Array, " k"]
     quadrature: Quadrature
-    drift: Float[Array, "3 k"]
+    drift: _Drift
     steps: Int[Array, ""]
     started: Bool[Array, ""]
     restarted: Bool[Array, ""]  # Whether the true residual has been checked yet.
@@ -78,7 +79,7 @@ class Solution(NamedTuple):
     x: Float[Array, "n k"]
     preconditioned_b: Float[Array, "n k"]
     mean_log: Float[Array, " k"]  # `zᵀ log(P^-½ A P^-½) z / |z|²`, for `z = P^-½ b`.
-    drift: Float[Array, "3 k"]  # `xᵀ r`, `rᵀ P⁻¹ r` and `bᵀ x`, where the quadrature ended.
+    drift: _Drift  # `xᵀ r`, `rᵀ P⁻¹ r` and `bᵀ x`, where the quadrature ended.
     report: Report
 
 
@@ -111,7 +112,7 @@ def conjugate_gradients(
         r = jnp.where(checking, b - product, s.r - alpha * product)
         z = precondition(r)
         rz, bx, norm = dot(r, z), dot(b, x), relative(r)
-        beta = jnp.where(moving, rz / s.rz, 0)
+        beta, drift = jnp.where(moving, rz / s.rz, 0), (dot(x, r), rz, bx)
 
         margin = jnp.where(
             s.restarted, _RESTART_MARGIN, jnp.where(s.steps < _EARLY_STEPS, _EARLY_MARGIN, _MARGIN)
@@ -137,7 +138,7 @@ def conjugate_gradients(
             residual=jnp.where(checked, norm, s.residual),
             stalled=stalled,
             quadrature=s.quadrature.step(alpha, beta, moving & ~s.restarted),
-            drift=jnp.where(s.restarted, s.drift, jnp.stack([dot(x, r), rz, bx])),
+            drift=tuple(jnp.where(s.restarted, *pair) for pair in zip(s.drift, drift, strict=True)),
             steps=s.steps + ~checking,
             started=jnp.ones((), bool),
             restarted=s.restarted | checked,
@@ -156,7 +157,7 @@ def conjugate_gradients(
         residual=jnp.full_like(size, jnp.inf),
         stalled=jnp.zeros_like(size, bool),
         quadrature=Quadrature.start(size),
-        drift=jnp.zeros((3, len(size)), b.dtype),
+        drift=(jnp.zeros_like(size),) * 3,
         steps=zero,
         started=no,
         restarted=no,
@@ -167,5 +168,5 @@ def conjugate_gradients(
     failed = ~tolerance.accepts(end.residual, end.stalled)
     report = Report.exact(first_failure((failed, Status.NOT_CONVERGED)), b.dtype).after(end.status)
     report = report._replace(steps=end.steps, residual=jnp.max(end.residual, initial=0))
-    x, first = end.x * scale, end.first * scale
-    return Solution(x, first, end.quadrature.value, end.drift * scale**2, report)
+    drift = tuple(part * scale**2 for part in end.drift)
+    return Solution(end.x * scale, end.first * scale, end.quadrature.value, drift, report)

@@ -7,6 +7,7 @@ solve and of each sum, so all columns share one pair of substitutions, and all c
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from structops._core.folds import diagonal
 from structops.linalg import _lapack
 from structops.linalg._doubt import DOUBTFUL_RESIDUAL, definiteness, logdet_rounding, status_of
 from structops.linalg._factors.direct import probe, rounding_level
@@ -20,18 +21,21 @@ _ASYMMETRY = 1e-2  # A residual this large beside the equilibrated solution is n
 def dense_pass(
     op: Operator, y: Float[Array, "n k"], signs: Float[Array, "n p"]
 ) -> tuple[tuple[Array, Array, Array], Report]:
-    """The solutions for `y` and for the probes `L signs`, their partners, and the logdet."""
+    """The solutions for `y` and for the probes `L signs`, twice, and the logdet.
+
+    The second copy stands for CG's preconditioned columns, since the preconditioner here is exact.
+    """
     (n, k), a = y.shape, op._dense().astype(y.dtype)
     lower = _lapack.cholesky(a, symmetric=True)
-    roots, units = jnp.diagonal(lower)[:, None], jnp.sqrt(jnp.diagonal(a))[:, None]
-    z, scale = probe(n, y.dtype)[:, None], column_scale(y)
-    b = jnp.hstack([z * units, y / scale])
-    half = jnp.hstack([_lapack.solve_triangular(lower, b), signs])
-    x, partners = jnp.split(_lapack.solve_triangular(lower, half, transposed=True), [1 + k], 1)
+    roots, units = diagonal(lower)[None], jnp.sqrt(diagonal(a))[None]
+    z, scale = probe(n, y.dtype)[None], column_scale(y)[None]
+    b = jnp.vstack([z * units, (y / scale).T])  # Vectors are rows, which is LAPACK's order.
+    half = jnp.hstack([_lapack.solve_triangular(lower, b.T), signs])
+    x = _lapack.solve_triangular(lower, half, transposed=True)
 
-    r, w = b - a @ x, x[:, :1] * units
-    terms = [jnp.log(roots), (units / roots) ** 2, z * w, w**2, (r[:, :1] / units) ** 2, r**2, b**2]
-    sums = jnp.hstack(terms).sum(axis=0)
+    r, w = b - (a @ x[:, : 1 + k]).T, x[:, :1].T * units
+    terms = [jnp.log(roots), (units / roots) ** 2, z * w, w**2, (r[:1] / units) ** 2, r**2, b**2]
+    sums = jnp.vstack(terms).sum(axis=1)
     (logs, inverse_pivots, zw, ww, unmet), (rr, bb) = sums[:5], jnp.split(sums[5:], 2)
     verdict = first_failure(
         (unmet > _ASYMMETRY**2 * ww, Status.NOT_SYMMETRIC),
@@ -43,4 +47,5 @@ def dense_pass(
     status = jnp.where(unearned, cause, status_of(verdict, cause))
     stderr = logdet_rounding(verdict, inverse_pivots, zw)
     report = Report.exact(status, y.dtype)._replace(residual=residual, stderr=stderr)
-    return (jnp.hstack([x[:, 1:] * scale, partners]), partners, 2 * logs), report
+    x = x[:, 1:] * jnp.hstack([scale, jnp.ones_like(signs[:1])])
+    return (x, x, 2 * logs), report

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from structops._core.arrays import MAX_BYTES, TooLargeError, stored_bytes
+from structops._core.folds import any_true
 from structops.linalg._factors.base import (
     Implicit,
     Method,
@@ -139,7 +140,7 @@ class CGFactor(_Iterative, SymmetricImplicit):
         if op._has_cheap_entries:
             diagonal = op._diagonal()
             checks.append((non_finite(diagonal), Status.NON_FINITE))
-            checks.append((jnp.any(diagonal <= 0), Status.NOT_POSITIVE))
+            checks.append((any_true(diagonal <= 0), Status.NOT_POSITIVE))
         if not op.is_symmetric:
             checks.append((_is_asymmetric(op, dtype), Status.NOT_SYMMETRIC))
         size = stored_bytes(self.preconditioner) + self.method().working_bytes
@@ -206,17 +207,17 @@ class CGFactor(_Iterative, SymmetricImplicit):
         x, partners, mean_log, drift, report = self._iterate(b, logdet=True)
 
         traces = float(n) * mean_log[k:]
-        report = report.then(self._error_bar(traces, drift[:, k:]))
-        found = x, partners[:, k:], preconditioner.logdet + traces.mean()
+        report = report.then(self._error_bar(traces, [part[k:] for part in drift]))
+        found = x, partners, preconditioner.logdet + traces.mean()
         (x, partners, value), report = self._or_else(found, report, dense_pass, constant(y), signs)
         values = jnp.concatenate([jnp.sum(constant(y) * x[:, :k], axis=0), jnp.zeros_like(traces)])
-        values = forms(self, b, x, partners, values, throw=throw)
+        values = forms(self, b, x, partners[:, k:], values, throw=throw)
         return Quadratic(values[:k], value + values[k:].mean(), x[:, :k], report)
 
-    def _error_bar(self, traces: Float[Array, " p"], drift: Float[Array, "3 p"]) -> Report:
+    def _error_bar(self, traces: Float[Array, " p"], drift: list[Float[Array, " p"]]) -> Report:
         """The report on an estimate: its sampling error, its bias, and the rounding of its sum."""
         preconditioner, eps = constant(self.preconditioner), jnp.finfo(traces.dtype).eps
-        sampling, (first, second, size) = _sampling_error(traces), drift.mean(axis=1)
+        sampling, (first, second, size) = _sampling_error(traces), map(jnp.mean, drift)
         bias = (jnp.abs(first) + second) / 2
         rounding = eps * (jnp.abs(preconditioner.logdet) + self.size)
         asked_for = Tolerance.of(self.solver.rtol, traces.dtype, True).aim ** 2 * size

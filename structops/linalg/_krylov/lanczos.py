@@ -15,15 +15,17 @@ to rounding. So nothing is stored or decomposed, and a Krylov space that ends ea
 adding terms.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from structops._core.folds import rough_sum
+
 # The trapezoid rule's step in `log t`, and its nodes `t`, in units of the first entry of `T`.
 _SPACING = 0.5
-_NODES = np.exp(np.arange(-42, 30, _SPACING))[:, None]
+_NODES = np.exp(np.arange(-42, 30, _SPACING))[None]
 
 
 class Quadrature(NamedTuple):
@@ -31,33 +33,28 @@ class Quadrature(NamedTuple):
 
     value: Float[Array, " k"]
     unit: Float[Array, " k"]
-    shift: Float[Array, "nodes k"]  # The pivot of `T + t` minus the pivot of `T`.
-    weight: Float[Array, "nodes k"]
+    shift: Float[Array, "k nodes"]  # The pivot of `T + t` minus the pivot of `T`.
+    weight: Float[Array, "k nodes"]
 
     @staticmethod
     def start(like: Float[Array, " k"]) -> "Quadrature":
         zeros = jnp.zeros_like(like)
-        shift = _nodes(like.dtype) + zeros
+        shift = jnp.asarray(_NODES.repeat(len(like), axis=0), like.dtype)
         return Quadrature(zeros, zeros, shift, jnp.ones_like(shift))
 
     def step(
         self, alpha: Float[Array, " k"], beta: Float[Array, " k"], active: Bool[Array, " k"]
     ) -> "Quadrature":
-        t = _nodes(alpha.dtype)
+        t = jnp.asarray(_NODES, alpha.dtype)
         first = self.unit == 0
         unit = jnp.where(first, alpha, self.unit)
-        unshifted = unit / alpha
-        pivot = unshifted + self.shift
-        term = _SPACING * jnp.sum(t * self.weight / pivot, axis=0)
-        ratio = unshifted / pivot
-        new = Quadrature(
-            jnp.where(first, -jnp.log(alpha), self.value - term),
-            unit,
-            t + beta * ratio * self.shift,
-            self.weight * beta * ratio**2,
+        unshifted, beta = (unit / alpha)[:, None], beta[:, None]
+        ratio = unshifted / (unshifted + self.shift)  # Of the two pivots.
+        term = _SPACING * rough_sum(t * ratio * self.weight, axis=1) * (alpha / unit)
+        value = jnp.where(first, -jnp.log(alpha), self.value - term)
+        return Quadrature(
+            jnp.where(active, value, self.value),
+            jnp.where(active, unit, self.unit),
+            jnp.where(active[:, None], t + beta * ratio * self.shift, self.shift),
+            jnp.where(active[:, None], self.weight * beta * ratio**2, self.weight),
         )
-        return Quadrature(*(jnp.where(active, a, b) for a, b in zip(new, self, strict=True)))
-
-
-def _nodes(dtype: Any) -> Float[Array, "nodes 1"]:
-    return jnp.asarray(_NODES, dtype)

@@ -28,12 +28,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from structops._core import folds
 from structops._core.errors import any_over_vmap
 from structops.linalg import _lapack
 from structops.linalg._factors.base import product_flops
 from structops.linalg._neighbors.innovations import Innovations
 from structops.linalg._neighbors.remainder import NEIGHBORS, Features, approximate_remainder
 from structops.linalg._neighbors.slices import at, put
+from structops.linalg._report import non_finite
 from structops.linalg._sparse.kinds import is_sparse
 from structops.operators._base import Operator
 from structops.operators._composites.scaled import diagonal_values
@@ -72,12 +74,11 @@ class Preconditioner(eqx.Module):
         self.w, self.w_t, gram = self._whitened(features)
         eye = jnp.eye(len(gram), dtype=dtype)
         r = _lapack.cholesky(eye + gram, symmetric=True)
-        half = jnp.log(jnp.diagonal(r)).sum()
-        usable = jnp.isfinite(half)
+        usable = ~non_finite(folds.diagonal(r))
         r = jnp.where(usable, r, eye)
         self.forward = _lapack.solve_triangular(eye + r, jnp.where(usable, eye, 0))
         self.backward = _lapack.solve_triangular(r, self.forward, transposed=True).T
-        self.logdet = 2 * (jnp.log(self.root).sum() + jnp.where(usable, half, 0))
+        self.logdet = 2 * jnp.log(jnp.hstack([self.root[:, 0], folds.diagonal(r)])).sum()
 
     def _whitened(self, features: Features) -> tuple[Array, Array, Array]:
         """`W`, its transpose, and the upper triangle of `W Wᵀ`, from the blocks that are used."""
@@ -88,16 +89,17 @@ class Preconditioner(eqx.Module):
             new = self._with_neighbors(Innovations.times, at(w_t, i)) / self.root
             new = jnp.where(jnp.isfinite(new), new, 0)
             w = put(w, i, new.T)
-            add = lambda j, column: put(column, j, at(w, j) @ new)
-            column = jax.lax.fori_loop(0, i + 1, add, at(gram, i, 2))
-            return w, put(w_t, i, new), put(gram, i, column, 2)
+            add = lambda j, gram: jax.lax.dynamic_update_slice(
+                gram, at(w, j) @ new, (j * width, i * width), allow_negative_indices=False
+            )
+            return w, put(w_t, i, new), jax.lax.fori_loop(0, i + 1, add, gram)
 
-        zeros = lambda *shape: jnp.zeros(shape, self.root.dtype)
-        start = zeros(blocks, width, n), features.blocks, zeros(blocks, width, blocks, width)
+        # Every block that isn't zero is overwritten, so the features can start both `W` and `Wᵀ`.
+        rank, w_t = blocks * width, features.blocks
+        start = w_t.reshape(blocks, width, n), w_t, jnp.zeros((rank, rank), w_t.dtype)
         w, w_t, gram = jax.lax.fori_loop(0, features.used, add_block, start) if width else start
-        rank = blocks * width
         w_t = jax.lax.optimization_barrier(w_t.swapaxes(0, 1).reshape(n, rank))
-        return w.reshape(rank, n), w_t, gram.reshape(rank, rank)
+        return w.reshape(rank, n), w_t, gram
 
     def _with_neighbors(self, fn: Any, v: Float[Array, "n k"], **options: bool) -> Array:
         """`fn(B, v)`, or just `v` where `B` is the identity."""
@@ -194,12 +196,13 @@ def _pivoted(
         explain = lambda j, columns: columns - at(low_rank, j) @ at(low_rank, j)[pivots].T
         given = take(op, range(n), pivots)._dense().astype(dtype)
         columns = jax.lax.fori_loop(0, i, explain, given)
-        new = _whiten(columns[pivots], columns, jnp.finfo(dtype).eps * diagonal[pivots].sum())
-        new = jnp.where(stopped, 0, new)  # Under `vmap`, the other members may go on.
+        floor = jnp.finfo(dtype).eps * folds.rough_sum(diagonal[pivots])
+        # Under `vmap`, a member that has stopped adds zeros while the others go on.
+        new = _whiten(columns[pivots], columns, jnp.where(stopped, jnp.inf, floor))
         left = jnp.maximum(left - jnp.sum(new**2, axis=1), 0)
         share = left @ gains**2 / n
         if may_stop:
-            reach = gains @ jnp.abs(columns) @ gains[pivots] / width
+            reach = jnp.sum(jnp.abs(columns) * jnp.outer(gains, gains[pivots])) / width
             stopped |= (i == 0) & (share > 0.5) & (reach < _LOCAL)
         more = (i + 1 < blocks) & any_over_vmap(~stopped)
         return i + 1, more, put(low_rank, i, new), left, share, stopped
