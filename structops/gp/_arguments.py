@@ -20,7 +20,7 @@ from structops.linalg._api import check_options
 from structops.linalg._neighbors.graph import Neighbors
 from structops.linalg._ragged import check_direct
 from structops.operators._matrices.kernel import Kernel
-from structops.operators._ragged.kernel import RaggedKernel, holds_ragged, split_ragged
+from structops.operators._ragged.kernel import holds_ragged, ragged_kernel, split_ragged, widened
 from structops.ragged._checks import known, require
 from structops.ragged._layout import lookup
 from structops.ragged._layout import rows as by_row
@@ -32,16 +32,12 @@ Batch = tuple[int, ...]
 @on_any_mesh
 def as_model(k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solver: Any) -> Model:
     check_options(None, solver)
-    kernel: Any = Kernel(k, x)
-    rows = None
-    if isinstance(kernel, RaggedKernel):
+    if holds_ragged(x):
         check_direct(solver)
-        (kernel,), rows = kernel._one.kernels, kernel._one.rows
-        if not _are_alike(kernel.x, split_ragged(x, "x")[1]):
-            raise ValueError(
-                "k must return a scalar where x is ragged, but returned a matrix. Give each output "
-                'a point of its own, with a field such as "task" that k reads.'
-            )
+        kernel = Kernel(k, split_ragged(x, "x")[1])
+        rows = ragged_kernel(lambda _: kernel, x, None)._one.rows
+    else:
+        kernel, rows = Kernel(k, x), None
     kernel, mean = _with_mean(kernel, mean)
     batches = {"x": kernel.batch_shape}
     if mask is not None:
@@ -135,9 +131,9 @@ def _with_points(kernel: Kernel, x: Any) -> Kernel:
 
 def _each(value: Any, name: str, kernel: Kernel, rows: Ragged | None) -> Any:
     """`noise` or `mask` with a last axis that runs over the rows. One noise for all stays so."""
-    if rows is not None or isinstance(value, Ragged):
-        return _each_slot(value, name, rows)
     size, p = kernel.shape[-1], (kernel._block or (1,))[0]
+    if rows is not None or isinstance(value, Ragged):
+        return _each_slot(value, name, rows, kernel._block and p)
     n, shape = size // p, value.shape
     if name == "noise" and not shape:
         return value
@@ -163,9 +159,23 @@ def _each(value: Any, name: str, kernel: Kernel, rows: Ragged | None) -> Any:
     return found
 
 
-def _each_slot(value: Any, name: str, rows: Ragged | None) -> Any:
+def _by_output(value: Any, p: int | None) -> bool:
+    """Whether `value` is a `Ragged` whose elements have an entry for each of `p` outputs."""
+    return isinstance(value, Ragged) and np.shape(value.values)[1:] == (p,)
+
+
+def _flat(value: Ragged, p: int) -> Ragged:
+    """A slot for each output, from elements that have an entry for each, or one for all."""
+    values = value.values[:, None] if value.values.ndim == 1 else value.values
+    return widened(value, p)._replace(values=jnp.broadcast_to(values, (len(values), p)).ravel())
+
+
+def _each_slot(value: Any, name: str, rows: Ragged | None, p: int | None) -> Any:
     if rows is None:
         raise TypeError(f"{name} must be an array where x is one, but got {value!r}.")
+    by_point = p and isinstance(value, Ragged) and value.values.shape == (rows.capacity // p,)
+    if p and (by_point or _by_output(value, p)):
+        value = _flat(value, p)
     if isinstance(value, Ragged) and expect_ragged(value, name).values.ndim == 1:
         checked = value._matched(rows, f"{name} and x")
         fill = name == "mask"  # A spare slot is never hidden, and never counted.
@@ -176,9 +186,15 @@ def _each_slot(value: Any, name: str, rows: Ragged | None) -> Any:
             return value
         if value.shape == (rows.num_segments, 1):
             return lookup(value[:, 0], rows.segment_ids)
+        if p and value.shape == (p,):
+            return jnp.tile(value, rows.capacity // p)
     more = f", a scalar, or have shape ({rows.num_segments}, 1)," if name == "noise" else ""
     got = repr(value) if isinstance(value, Ragged) else f"shape {value.shape}"
-    raise ValueError(f"{name} must be a Ragged of scalars{more} where x is ragged, but got {got}.")
+    raise ValueError(f"{name} must be {_ragged_of(p)}{more} where x is ragged, but got {got}.")
+
+
+def _ragged_of(p: int | None) -> str:
+    return "a Ragged of scalars" + (f" or of elements of shape ({p},)" if p else "")
 
 
 def _check_graph(graph: Any, kernel: Kernel, rows: Ragged | None, mask: Any) -> Batch:
@@ -206,8 +222,8 @@ def _without_masked_points(model: Model) -> Model:
 
     def one(model: Model) -> Model:
         assert model.mask is not None
-        used: Bool[Array, " n"] = model.mask.reshape(-1, model.outputs or 1).any(axis=1)
-        used = used if model.rows is None else used & model.rows.slot_mask
+        seen = model.mask if model.rows is None else model.mask & model.rows.slot_mask
+        used: Bool[Array, " n"] = seen.reshape(-1, model.outputs or 1).any(axis=1)
         if not len(used):
             return model
         index = jax.lax.cummax(jnp.where(used, jnp.arange(len(used)), jnp.argmax(used)))
@@ -227,8 +243,10 @@ def as_targets(model: Model, y: Any) -> tuple[Float[Array, "*batch n"], bool]:
     size, p = model.kernel.shape[-1], model.outputs
     mask, split = model.mask, False
     if model.rows is not None:
+        split = _by_output(y, p)
+        y = _flat(y, p) if p and split else y
         if not isinstance(y, Ragged) or expect_ragged(y, "y").values.ndim != 1:
-            raise TypeError(f"y must be a Ragged of scalars where x is ragged, but got {y!r}.")
+            raise TypeError(f"y must be {_ragged_of(p)} where x is ragged, but got {y!r}.")
         y = y._matched(model.rows, "y and x")
         y = jnp.where(y.slot_mask, _real(y.values, "y"), 0)
     elif isinstance(y, Ragged):
@@ -256,6 +274,7 @@ def as_new(model: Model, new: Any) -> tuple[Points, Batch]:
         raise TypeError(f"new must be {kind}, as x is, but got {type(new).__name__}.")
     if model.rows is not None:
         rows, new = split_ragged(new, "new")
+        rows = widened(rows, model.outputs) if model.outputs else rows
         rows = jax.tree.map(jnp.asarray, rows._replace(values=None))
         if rows.num_segments != model.rows.num_segments:
             raise ValueError(

@@ -58,15 +58,15 @@ def joint_draws(
     join = lambda a, b: jnp.concatenate([a, b])
     values, n = jax.tree.map(join, model.kernel.x, new.values), len(model.kernel)
     noise = model.observed(jnp.broadcast_to(model.noise, n).astype(model.dtype), 1)
-    size = _points.count(values) * (model.outputs or 1)
-    noise = jnp.pad(noise, (0, size - n))
+    p = model.outputs or 1
+    noise = jnp.pad(noise, (0, _points.count(values) * p - n))
     if model.rows is None or new.rows is None:
         draws = prior_draws(model, Points(values, None), noise, key, count)
         return draws[:n], draws[n:]
     order = jnp.argsort(join(model.rows.segment_ids, new.rows.segment_ids))
     bound, lengths = longest(model.rows) + longest(new.rows), model.rows.lengths + new.rows.lengths
     rows: Any = Ragged.from_lengths(order, lengths, max_length=bound)._replace(values=None)
-    points = Points(_points.at(values, order), rows)
+    points = Points(_points.at(values, order[::p] // p), rows)
     draws = prior_draws(model, points, noise[order], key, count)
     draws = jnp.zeros_like(draws).at[order].set(draws)
     return draws[:n], draws[n:]

@@ -31,7 +31,7 @@ from structops.ragged._segments import longest
 
 
 class Points(NamedTuple):
-    """An array or a dict with a point in each row, and their layout if they are ragged."""
+    """An array or a dict with a point in each row, and if ragged, the layout of its outputs."""
 
     values: Any
     rows: Ragged | None
@@ -79,7 +79,7 @@ class Model(eqx.Module):
         if x.rows is None:
             return kernel
         slots = lambda p: None if p is None else p.rows._replace(values=p.rows.segment_ids)
-        return ragged_kernel(lambda *_: kernel, slots(x), slots(y))._one
+        return ragged_kernel(lambda *_: kernel._as_scalar(), slots(x), slots(y))._one
 
     def mean_at(self, points: Points) -> Float[Array, " m"]:
         if isinstance(self.mean, Hoisted):

@@ -58,7 +58,9 @@ def from_neighbors(
 def _is_broken(points: Points) -> Array:
     leaves = jax.tree.leaves(points.values)
     broken = jnp.stack([~jnp.isfinite(x).all(axis=tuple(range(1, x.ndim))) for x in leaves]).any(0)
-    return jnp.any(broken if points.rows is None else broken & points.rows.slot_mask)
+    if points.rows is not None and len(broken):
+        broken &= points.rows.slot_mask.reshape(len(broken), -1)[:, 0]
+    return jnp.any(broken)
 
 
 def _radials(k: Any) -> list[Any] | None:

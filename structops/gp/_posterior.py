@@ -114,6 +114,14 @@ class Posterior(eqx.Module):
         p = self._model.outputs
         if not self._by_output or p is None:
             return result
+        if isinstance(result, Ragged):
+            values = result.values.reshape(result.capacity // p, p, *result.values.shape[1:])
+            return result._replace(
+                values=jnp.moveaxis(values, 1, -1),
+                lengths=result.lengths // p,
+                segment_ids=result.segment_ids[p - 1 :: p],
+                max_length=result.max_length and result.max_length // p,
+            )
         return result.reshape(*result.shape[:-1], result.shape[-1] // p, p)
 
     def _refuse_graph(self, method: str) -> None:

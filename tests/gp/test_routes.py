@@ -156,6 +156,42 @@ def test_a_process_built_under_vmap_is_a_batch_whose_samples_differ(rng):
 
 
 @full
+def test_ragged_points_with_several_outputs(rng, x64):
+    mixing, noise = np.array([[1.0, 0.6], [0.6, 2.0]]), np.array([0.1, 0.2])
+    k = lambda a, b: oracle.MATERN[0](a, b) * mixing
+    xs, news = ([rng.uniform(0, 5, n) for n in lengths] for lengths in ((6, 0, 3), (2, 1, 4)))
+    ys, masks = (
+        [rng.normal(size=(len(x), 2)) for x in xs],
+        [rng.random((len(x), 2)) < 0.8 for x in xs],
+    )
+    pack = lambda parts: so.Ragged.from_list(parts, capacity=sum(map(len, parts)) + 3)
+    y, new = pack([np.where(m, y, np.nan) for m, y in zip(masks, ys, strict=True)]), pack(news)
+
+    @jax.jit
+    def results(x, mask, y, new):
+        gp = so.GaussianProcess(k, x, noise, mask=mask)
+        p = gp.condition(y)
+        found = p.mean(new), p.mean(new, neighbors=12), p.variance(new)
+        return gp.log_prob(y), found, p.sample(new, KEY, (1000,)), p.leave_one_out()[1]
+
+    log_prob, found, draws, left_out = results(pack(xs), pack(masks), y, new)
+    for i, x in enumerate(xs):
+        both, seen = np.concatenate([x, news[i]]), np.flatnonzero(masks[i])
+        joint, each = np.kron(oracle.matern(both, both), mixing), np.tile(noise, len(x))[seen]
+        at = np.arange(2 * len(x), len(joint))
+        want = oracle.exact(lambda i, j, a=joint: a[np.ix_(i, j)], seen, each, ys[i][masks[i]], at)
+        assert_allclose(log_prob[i], want.log_prob, 1e-10, 1e-12)
+        expected = np.reshape([want.mean, want.mean, want.variance], (3, -1, 2))
+        assert_allclose([r[i] for r in found], expected, 1e-8)
+        flat = np.moveaxis(draws[i], 1, 0).reshape(1000, -1)
+        oracle.assert_distributed(flat, want.mean, want.covariance)
+        precisions = np.linalg.inv(joint[np.ix_(seen, seen)] + np.diag(each)).diagonal()
+        assert_allclose(np.asarray(left_out[i])[masks[i]], 1 / precisions, 1e-8)
+    with pytest.raises(TypeError, match=r"elements of shape \(2,\)"):
+        so.GaussianProcess(k, pack(xs), 0.1).log_prob(y.map(lambda row: row[:1]))
+
+
+@pytest.mark.full(optimized=False)
 def test_outputs_with_gaps_on_points_that_are_dicts(rng, x64):
     mixing = np.array([[1.0, 0.6], [0.6, 2.0]])
     k = lambda a, b: oracle.MATERN[0](a["t"], b["t"]) * (1 + (a["site"] == b["site"])) * mixing

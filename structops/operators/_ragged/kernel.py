@@ -45,7 +45,7 @@ def ragged_kernel(over_slots: Callable[..., Any], x: Any, y: Any) -> "RaggedKern
     x, y = jax.tree.map(to_jax, (x, y))
     if kernel._block is not None:
         p, q = kernel._block
-        x, y, kernel = _repeated(x, p), None if y is None else _repeated(y, q), kernel._as_scalar()
+        x, y, kernel = widened(x, p), None if y is None else widened(y, q), kernel._as_scalar()
     return RaggedKernel(RaggedBlocks([kernel], [jnp.asarray(1.0)], None, x, y, symmetry(kernel)))
 
 
@@ -69,7 +69,7 @@ def split_ragged(points: Any, name: str) -> tuple[Ragged, Any]:
     return points, points.values
 
 
-def _repeated(layout: Ragged, count: int) -> Ragged:
+def widened(layout: Ragged, count: int) -> Ragged:
     """The layout with `count` slots in place of each."""
     slots, longest = jnp.zeros(layout.capacity * count, bool), layout.max_length
     wide = Ragged.from_lengths(
