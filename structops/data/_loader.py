@@ -17,7 +17,7 @@ from structops.data._checks import accepts, as_integer
 from structops.data._collate import collate as default_collate
 from structops.data._job import Batch, Job, Task, listed
 from structops.data._lengths import Budget
-from structops.data._sampled import Sampled
+from structops.data._sampler import Sampled
 from structops.data._schedule import Batched, Indices, Members, Packed, Shard
 from structops.data._stream import Streamed, is_stream
 from structops.data._transport.workers import InProcess, Workers

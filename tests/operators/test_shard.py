@@ -1,10 +1,8 @@
 """Sharding on four CPU devices, which a second process has, so that this one keeps its one."""
 
-import concurrent.futures
 import contextlib
 import functools
 import inspect
-import multiprocessing
 import os
 import re
 
@@ -17,6 +15,7 @@ import scipy.special
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import structops as so
+from tests.devices import process_with
 from tests.operators.zoo import Zoo, assert_close, dense, rbf
 
 SEEDS = range(*map(int, os.environ.get("STRUCTOPS_SEEDS", "0:2").split(":")))
@@ -28,17 +27,9 @@ MESHES = {
 }
 
 
-def _start():
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_disable_most_optimizations", True)
-
-
 @pytest.fixture(scope="module")
 def worker():
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context, _start) as pool:
+    with process_with(devices=4) as pool:
         yield pool
 
 
