@@ -255,11 +255,11 @@ def root_of(op):
 
 
 @pytest.mark.parametrize("name", ["52", full("mixed")])
-def test_sampling_root_of_a_singular_matrix_with_a_trend(name):
+def test_sampling_root_of_a_singular_matrix(name):
     t = T % 100
-    root, status = jax.jit(root_of)(so.Kernel(KERNELS[name][0](*P) + kernels.Linear(0.3), t))
+    root, status = jax.jit(root_of)(so.Kernel(KERNELS[name][0](*P), t))
     assert status == 0
-    np.testing.assert_allclose(root @ root.T, matrix(name, P, t) + 0.3 * np.outer(t, t), atol=1e-10)
+    np.testing.assert_allclose(root @ root.T, matrix(name, P, t), atol=1e-10)
 
 
 @pytest.mark.full

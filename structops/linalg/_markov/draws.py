@@ -9,7 +9,6 @@ from structops.kernels._markov.model import Model
 from structops.kernels._markov.process import finite, model_of
 from structops.kernels._oscillating import Cosine
 from structops.linalg._markov.factor import MarkovFactor, any_in
-from structops.linalg._report import Status, first_failure, non_finite
 from structops.operators._base import Operator
 from structops.operators._structure import Structure
 
@@ -92,9 +91,3 @@ def state_root(factor: MarkovFactor) -> tuple[StateRoot, Int[Array, "*segments"]
     deviation = jnp.broadcast_to(_root(finite(noise)), factor.size)
     real = jnp.ones(factor.size, bool) if factor.rows is None else factor.rows.slot_mask
     return StateRoot(model, factor.lanes, deviation, real), factor.verdict(negative)
-
-
-def outer_root(u: Float[Array, "n r"], scales: Float[Array, " r"]) -> tuple[Array, Int[Array, ""]]:
-    """The root of `u @ diag(scales) @ u.T`, with its status."""
-    checks = (non_finite(u, scales), Status.NON_FINITE), (jnp.any(scales < 0), Status.NOT_POSITIVE)
-    return u * _root(scales)[None], first_failure(*checks)

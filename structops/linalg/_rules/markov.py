@@ -3,17 +3,15 @@
 import jax.numpy as jnp
 
 from structops.linalg._factors.base import Factor
-from structops.linalg._markov.draws import outer_root, state_root
+from structops.linalg._markov.draws import state_root
 from structops.linalg._markov.factor import MarkovFactor, kernels_of, total_state
 from structops.linalg._markov.root import RootFactor, filter_root
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report, Status, first_failure
 from structops.linalg._rules import general, kronecker
 from structops.linalg._rules.dispatch import Made, Rule
-from structops.linalg._thin import side_by_side
-from structops.linalg._view import View, read
+from structops.linalg._view import View
 from structops.operators._base import Operator
-from structops.operators._composites.concatenated import concatenate
 from structops.operators._ragged.blocks import RaggedBlocks
 from structops.ragged._segments import longest
 
@@ -51,20 +49,11 @@ def sampling_root(op: Operator, plan: Plan) -> Made | None:
 
     Times may be in any order, or repeated, and there need be no noise.
     """
-    view = read(op)
-    rest = view.without_low_rank()
     length = longest(op.rows) if isinstance(op, RaggedBlocks) else len(op)
-    if rest is None or not serves(rest, plan, length) or not has_one_time(rest):
+    if not serves(op, plan, length) or not has_one_time(op):
         return None
-    root, status = state_root(MarkovFactor(rest, plan.dtype))
-    report = Report.exact(jnp.max(status, initial=0), plan.dtype)
-    if not view.rank:
-        return root, report
-    outer = side_by_side([term.outer(plan.dtype) for term in view.low_rank])
-    if outer.v is not None:
-        return None
-    trend, status = outer_root(outer.u, outer.each_scale)
-    return concatenate([root, trend], axis=1), report.after(status)
+    root, status = state_root(MarkovFactor(op, plan.dtype))
+    return root, Report.exact(jnp.max(status, initial=0), plan.dtype)
 
 
 def _cholesky(view: View, plan: Plan) -> Made | None:
