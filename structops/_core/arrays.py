@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -91,6 +91,15 @@ def as_size(value: Any, name: str, minimum: int = 0, kind: str = "a concrete int
     if size < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {size}.")
     return size
+
+
+def check_fixed(shape: Sequence[Any], name: str, purpose: str) -> None:
+    """Refuse a shape that `jax.export` has left symbolic."""
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        raise NotImplementedError(
+            f"{name} must have a fixed size for {purpose}, but got the symbolic shape "
+            f"{tuple(shape)}. Export each size, or put jax.lax.map around the call."
+        )
 
 
 def as_axis(axis: Any, ndim: int) -> int:

@@ -97,7 +97,8 @@ class Elementwise(Slots):
                 "`r @ array` multiplies each element by the array, so their inner sizes must "
                 f"agree, got elements of shape {element} and an array of shape {other.shape}."
             )
-        return self._with(jax.vmap(lambda x: x @ other)(self._filled()))
+        times = lambda x: jnp.matmul(x, jnp.asarray(other), precision="highest")
+        return self._with(jax.vmap(times)(self._filled()))
 
     def astype(self, dtype: DTypeLike) -> Self:
         """The same layout, with each element converted to `dtype`.

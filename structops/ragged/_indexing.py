@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,31 @@ from jaxtyping import Array
 
 from structops._core.arrays import is_traced
 from structops.ragged import _packing
-from structops.ragged._checks import check, clipped, integers, known, to_jax
+from structops.ragged._checks import check, clipped, integers, known, operation, to_jax
 from structops.ragged._layout import gather, ids_from_lengths, lookup
 from structops.ragged._slots import Slots
 
 _Batch = TypeVar("_Batch", bound=Slots)
 
 
+class _Slice(NamedTuple):
+    """A slice as a pytree, so that `on_any_mesh` sees its bounds."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+
 def index(r: Slots, key: Any) -> Any:
     if isinstance(key, Slots):
         return _select(r, key)
-    first, *rest = _expanded(r, key if isinstance(key, tuple) else (key,))
+    keys = key if isinstance(key, tuple) else (key,)
+    return _index(r, [_Slice(k.start, k.stop, k.step) if isinstance(k, slice) else k for k in keys])
+
+
+@operation
+def _index(r: Slots, keys: list[Any]) -> Any:
+    first, *rest = _expanded(r, tuple(slice(*k) if isinstance(k, _Slice) else k for k in keys))
     if not isinstance(first, slice | list) and not np.ndim(first):
         sample = samples(r, [_one_segment(r, first)])[0]
         return _basic(sample.shape, rest)(sample) if rest else sample
@@ -163,6 +177,7 @@ def _slice(r: _Batch, key: slice) -> _Batch:
     return part._replace(values=gather(r.values, slots))._unless(r._failed)
 
 
+@operation
 def _select(r: _Batch, keep: Slots) -> _Batch:
     """The elements where `keep` is true. The slots that this frees become spare."""
     if keep.dtype != bool or keep.values.ndim != 1:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree, Shaped
 
-from structops._core.arrays import as_size, is_traced, promoted
+from structops._core.arrays import as_size, check_fixed, is_traced, promoted
 from structops._core.meshes import on_any_mesh, replicated
 from structops._core.narrowing import check_narrowing
 from structops.ragged import _indexing, _layout, _packing
@@ -277,7 +277,6 @@ class Ragged(Elementwise):
     def __iter__(self) -> Iterator[Array]:
         return iter(self.to_list())
 
-    @operation
     def __getitem__(self, index: Any) -> Any:
         """Index the segments, then the positions within each, then the axes of an element.
 
@@ -365,6 +364,7 @@ def _as_rows(values: Any) -> Array:
     values = to_jax(values)
     if not values.ndim:
         raise ValueError("`values` must have one row a slot, got a scalar.")
+    check_fixed(values.shape[:1], "`values`", "a Ragged")
     return values
 
 

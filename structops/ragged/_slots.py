@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 from structops._core.arrays import is_traced
 from structops._core.folds import any_true, running_sum
 from structops.ragged import _layout
-from structops.ragged._checks import cast, check, spoil
+from structops.ragged._checks import cast, check, operation, spoil
 
 _Tree = TypeVar("_Tree")
 
@@ -71,6 +71,7 @@ class Slots(eqx.Module):
         return jnp.asarray(self.segment_ids) < self.num_segments
 
     @property
+    @operation
     def offsets(self) -> Int[Array, "segments+1"]:
         """Segment `i` is `values[offsets[i] : offsets[i + 1]]`.
 
@@ -81,6 +82,7 @@ class Slots(eqx.Module):
         return jnp.cumulative_sum(self.lengths, axis=-1, dtype=jnp.int32, include_initial=True)
 
     @property
+    @operation
     def positions(self) -> Self:
         """Each element's index in its own segment, as a `Ragged`.
 

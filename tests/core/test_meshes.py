@@ -1,8 +1,5 @@
 """Data sharded by row on Explicit axes, in a second process that has two CPU devices."""
 
-import concurrent.futures
-import multiprocessing
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +7,7 @@ import pytest
 
 import structops as so
 from structops import ragged
+from tests.devices import process_with
 
 _rng = np.random.default_rng(0)
 _roots = _rng.normal(size=(4, 3, 3))
@@ -52,6 +50,11 @@ def transforms(w, y, lengths):
     found = ragged.softmax(r), ragged.cumsum(r), ragged.sort(r), r.map(jnp.sin)
     carry = ragged.scan(lambda c, v: (w * c + v, None), 0.0, r)[0]
     return [s.values for s in found], carry, r.to_padded()[0], ragged.max(r, empty=0)
+
+
+def layout(w, y, lengths):
+    r = segments(w * y, lengths)
+    return r[:, : lengths - 1].values, r.positions.values.astype(float), r.offsets.astype(float)
 
 
 def structures(w, m, x, y):
@@ -106,6 +109,8 @@ CASES = {
     "structures": structures,
     "reductions": reductions,
     "transforms": transforms,
+    "layout": layout,
+    "band": lambda w, y: so.logdet(so.psd(so.Banded([3 + w * y**2, -1.0, -1.0], [0, 1, -1]))),
     "ragged kernel": lambda w, x, y: (
         likelihood(rbf(w, segments(x)), segments(y)),
         (rbf(w, segments(x)) @ segments(y)).values,
@@ -114,17 +119,9 @@ CASES = {
 QUICK = ("vmap of solve", "batched logdet", "mean")
 
 
-def _start():
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_disable_most_optimizations", True)
-
-
 @pytest.fixture(scope="module")
 def worker():
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context, _start) as pool:
+    with process_with(devices=2) as pool:
         yield pool
 
 

@@ -57,6 +57,14 @@ def test_a_users_products_take_full_precision(name):
     assert_full_precision(jax.value_and_grad(loss, (0, 1)), np.ones((70, 70)), np.ones((9, 70)))
 
 
+def test_ragged_products_take_full_precision():
+    def loss(w):
+        r = so.Ragged.from_lengths(w[0], [2, 1])
+        return jnp.sum(so.ragged.convolve(r @ w[1], w).values ** 2)
+
+    assert_full_precision(jax.grad(loss), np.ones((3, 3, 3), np.float32))
+
+
 def noisy(x):
     return so.Kernel(so.kernels.RBF(x[0] + 1), x).add_diagonal(x[0, 0])
 

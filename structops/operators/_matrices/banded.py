@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from structops._core.arrays import as_float, as_size, broadcast_batches, with_batch
+from structops._core.arrays import as_float, as_size, broadcast_batches, check_fixed, with_batch
+from structops._core.meshes import on_any_mesh
 from structops._core.narrowing import is_table, to_numpy
 from structops.operators._base import Operator, Symmetry, batch_marker, from_fields
 from structops.operators._indexing.selection import Positions, Selection, are_equal, as_slice
@@ -60,6 +61,7 @@ class Banded(Structure):
         arrays = {name: d if d.ndim else d[None] for name, d in arrays.items()}
         batch = broadcast_batches(**{name: d.shape[:-1] for name, d in arrays.items()})
         n = arrays["diagonals[0]"].shape[-1] + abs(self.offsets[0])
+        check_fixed((n, n), "The matrix", "so.Banded")
         if is_number and (longest := max(d.shape[-1] for d in arrays.values())) > n:
             raise ValueError(
                 f"diagonals[0] sets the size, but got one number, which makes a {n} × {n} matrix "
@@ -124,6 +126,7 @@ def from_bands(bands: Float[Array, "diagonals n"], offsets: Sequence[int]) -> Ba
     return from_fields(Banded, fields | {"bands": bands, "offsets": tuple(offsets)})
 
 
+@on_any_mesh
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _bands(diagonals: list[Array], offsets: tuple[int, ...], n: int, batch: Any) -> Array:
     """Each diagonal has a shape of its own, so without `jit` each would be compiled."""

@@ -151,8 +151,9 @@ def convolve(
     slots = jnp.where(inside, jnp.arange(r.capacity)[:, None] + offsets, r.capacity)
     windows = lookup(values, slots)
     w = w.astype(values.dtype)
-    result = jnp.tensordot(windows, w, 2) if mixes else (windows * rows(w, values)).sum(1)
-    return r._with(result.astype(dtype))
+    if mixes:
+        return r._with(jnp.tensordot(windows, w, 2, precision="highest").astype(dtype))
+    return r._with((windows * rows(w, values)).sum(1).astype(dtype))
 
 
 @operation
