@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from structops._core.arrays import as_float, as_size, broadcast_batches, on_host
+from structops._core.arrays import as_float, as_size, broadcast_batches, check_fixed, on_host
 from structops._core.closure import Hoisted, hoist
 from structops._core.meshes import on_any_mesh
 from structops._core.tiles import plain_type
@@ -38,6 +38,7 @@ def as_model(k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solve
         rows = ragged_kernel(lambda _: kernel, x, None)._one.rows
     else:
         kernel, rows = Kernel(k, x), None
+    check_fixed(kernel.matrix_shape[:1], "x", "a Gaussian process")
     kernel, mean = _with_mean(kernel, mean)
     batches = {"x": kernel.batch_shape}
     if mask is not None:

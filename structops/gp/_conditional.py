@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from structops._core.arrays import own_settings
 from structops.gp._model import Model, Points, split_linear
+from structops.gp._series import filter_of, moments, smooths_means
 from structops.gp._trend import Trend
 from structops.gp._weights import posterior_root
 from structops.linalg._factorization import Factorization
@@ -79,6 +80,9 @@ class Conditional(Structure):
 
     def explained(self, b: Float[Array, "n k"], x: Array | None = None) -> Float[Array, "m k"]:
         """`crossᵀ A⁻¹ b`, where `A⁻¹ b` may be known as `x`."""
+        factor = filter_of(self.factorization._factor, self.cross)
+        if factor is not None and smooths_means(factor):
+            return moments(factor, self.cross, self.model.observed(b))[0]
         x = self.model.solve(self.factorization, b) if x is None else x
         if (trend := Trend.of(self.factorization, self.cross)) is not None:
             return trend.explained(self.model.observed(b), x)
@@ -110,6 +114,8 @@ class Conditional(Structure):
 
     def _diagonal(self) -> Float[Array, " m"]:
         f: Any = self.factorization
+        if (factor := filter_of(f._factor, self.cross)) is not None:
+            return moments(factor, self.cross)[1]
         cross, prior = self.cross, self.prior._diagonal().astype(self.dtype)
         if isinstance(cross, RaggedBlocks):
             explained = f.inv_quad(RaggedKernel(cross)).values

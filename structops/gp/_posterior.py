@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from structops._core.arrays import as_size, broadcast_batches
+from structops._core.arrays import as_size, broadcast_batches, check_fixed
 from structops._core.meshes import on_any_mesh
 from structops.gp import _conditional
 from structops.gp._arguments import as_keys, as_new, as_shape
@@ -28,6 +28,8 @@ from structops.operators._matrices.dense import Dense
 from structops.operators._ragged.function import each_matrix
 from structops.ragged._ragged import Ragged
 from structops.ragged._tile_loop import By
+
+_SYMBOLIC_CHUNK = 256
 
 
 class Posterior(eqx.Module):
@@ -71,7 +73,7 @@ class Posterior(eqx.Module):
     def covariance(self, new: Any) -> Operator:
         """The covariance between the points of `new`, as a PSD operator."""
         self._refuse_graph("covariance")
-        return _each(_covariance, self, *as_new(self._model, new), None, (), None)
+        return _each(_covariance, self, *self._fixed(new, "a covariance"), None, (), None)
 
     @on_any_mesh
     def sample(
@@ -82,7 +84,7 @@ class Posterior(eqx.Module):
         For ragged points the result is a `Ragged` whose elements have `shape`.
         """
         self._refuse_graph("sample")
-        (points, own), shape = as_new(self._model, new), as_shape(shape)
+        (points, own), shape = self._fixed(new, "joint samples"), as_shape(shape)
         keys = as_keys(key, broadcast_batches(y=self._centred.shape[:-1], new=own))
         draws = _each(_sample, self, points, own, *keys, math.prod(shape))
         return self._shaped(as_samples(draws, shape, points))
@@ -108,7 +110,13 @@ class Posterior(eqx.Module):
 
     def _at(self, task: Callable[..., Array], new: Any, count: int | None) -> Any:
         points, batch = as_new(self._model, new)
-        return self._shaped(points.wrap(_each(task, self, points, batch, None, (), count)))
+        at = lambda values: _each(task, self, Points(values, points.rows), batch, None, (), count)
+        return self._shaped(points.wrap(_for_any_count(at, points.values, len(batch))))
+
+    def _fixed(self, new: Any, purpose: str) -> tuple[Points, tuple[int, ...]]:
+        points, batch = as_new(self._model, new)
+        check_fixed(jax.tree.leaves(points.values)[0].shape, "new", purpose)
+        return points, batch
 
     def _shaped(self, result: Any) -> Any:
         p = self._model.outputs
@@ -131,6 +139,20 @@ class Posterior(eqx.Module):
                 "from its own neighbours. Use mean and variance, or condition a process without "
                 "graph= on the observations near the new points."
             )
+
+
+def _for_any_count(fn: Callable[[Any], Array], values: Any, axis: int) -> Array:
+    """`fn(values)`, a chunk at a time if the number of points along `axis` is symbolic."""
+    m = jax.tree.leaves(values)[0].shape[axis]
+    if not jax.export.is_symbolic_dim(m):
+        return fn(values)
+    chunks = (m + _SYMBOLIC_CHUNK - 1) // _SYMBOLIC_CHUNK
+    index = jnp.arange(chunks * _SYMBOLIC_CHUNK).reshape(chunks, _SYMBOLIC_CHUNK)
+    some = lambda i: fn(jax.tree.map(lambda x: jnp.take(x, i, axis, mode="clip"), values))
+    found = jnp.moveaxis(jax.lax.map(some, index), 0, -2)
+    size = found.shape[-1]
+    found = found.reshape(*found.shape[:-2], chunks * size)
+    return jnp.take(found, jnp.arange(m * (size // _SYMBOLIC_CHUNK)), -1, mode="clip")
 
 
 @compiled

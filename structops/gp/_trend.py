@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from structops.gp._series import filter_of, smooths_means
 from structops.linalg._factorization import Factorization
 from structops.linalg._factors.base import checked
 from structops.linalg._factors.fallback import FallbackFactor
 from structops.linalg._factors.woodbury import WoodburyFactor
-from structops.linalg._markov.forms import column_forms
+from structops.linalg._markov.latent import latent
+from structops.linalg._report import Report
 from structops.linalg._thin import split_thin
 from structops.operators._base import Operator, transpose
 
@@ -25,6 +27,7 @@ class Trend(NamedTuple):
     fast: WoodburyFactor
     cross: Operator
     rest: Any
+    known: Float[Array, "n r"]  # `U`.
     features: Float[Array, "m r"]
     scales: Float[Array, " r"]
 
@@ -35,22 +38,29 @@ class Trend(NamedTuple):
         if not isinstance(fast, WoodburyFactor) or thin is None:
             return None
         outer = thin.outer(f._dtype)
-        return Trend(f._factor, fast, cross, rest, outer.right, outer.each_scale)
+        return Trend(f._factor, fast, cross, rest, outer.u, outer.right, outer.each_scale)
 
     def explained(self, b: Float[Array, "n k"], x: Float[Array, "n k"]) -> Float[Array, "m k"]:
         """`crossᵀ x`, where `x` solves for `b`."""
         w = jnp.where(self.fast.status() == 0, self.fast.weights(b), self.fast.v.T @ x)
-        trend = self.features @ (self.scales[:, None] * w)
-        return trend if self.rest is None else trend + transpose(self.rest)._matmul(x)
+        w = self.scales[:, None] * w
+        if self.rest is None:
+            return self.features @ w
+        added = transpose(self.rest)._matmul(x)
+        base = filter_of(self.fast.base, self.rest)
+        if base is not None and smooths_means(base):
+            mean, _, status = latent(base, self.rest, b - self.known @ w)
+            added = jnp.where(status == 0, mean, added)
+        return self.features @ w + added
 
     def variances(self, prior: Float[Array, " m"]) -> Float[Array, " m"]:
         """Those of a series without its trend, plus what the trend's weights leave uncertain."""
         fast, rest = self.fast, self.rest
-        explained, report = column_forms(fast.base, rest, True)
+        base: Any = fast.base
+        _, own, status = latent(base, rest)
         unmet = (self.features - transpose(rest)._matmul(fast.left)).T
-        own = rest._like(rest.k, rest._y, None)._diagonal().astype(prior.dtype)
         added = self.scales @ (unmet * fast.capacitance.solve(unmet))
-        found = jnp.maximum(own - explained, 0) + added, fast.report.then(report)
+        found = own + added, fast.report.then(Report.exact(status, own.dtype))
 
         def densely(backup: Any, cross: Operator, prior: Array) -> Any:
             forms = backup.quadratic(cross._dense().astype(prior.dtype), False, False)

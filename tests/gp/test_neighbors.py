@@ -39,6 +39,21 @@ def test_each_point_uses_the_observations_that_covary_most(kernel, n, count, rng
 
 
 @pytest.mark.full(optimized=False)
+def test_gradients_are_those_of_the_local_formulas(rng, x64):
+    args = [rng.normal(size=(40, 2)), np.float64(0.1), rng.normal(size=40), rng.normal(size=(6, 2))]
+
+    def ours(x, noise, y, new):
+        posterior = so.GaussianProcess(oracle.MATERN[0], x, noise, 0.5).condition(y)
+        return (posterior.mean(new, neighbors=5) + posterior.variance(new, neighbors=5)).sum()
+
+    theirs = lambda *args: local(oracle.matern, *args, 5).sum()
+    for i, gradient in enumerate(jax.jit(jax.grad(ours, (0, 1, 2, 3)))(*args)):
+        step = 1e-6 * rng.normal(size=gradient.shape)
+        up, down = (theirs(*args[:i], args[i] + s * step, *args[i + 1 :]) for s in (1, -1))
+        assert_allclose(np.vdot(gradient, step), (up - down) / 2, 1e-5)
+
+
+@pytest.mark.full(optimized=False)
 def test_a_graph_gives_vecchias_likelihood_and_local_predictions(rng, x64):
     x, y, new = rng.normal(size=(40, 2)), rng.normal(size=40), rng.normal(size=(6, 2))
     k, key = oracle.MATERN[0], jax.random.key(0)

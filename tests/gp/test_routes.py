@@ -93,6 +93,69 @@ def test_gradients_reach_everything_but_masked_points(shape, rng, x64):
         assert_allclose(np.vdot(gradient, step), (up - down) / 2, 1e-5)
 
 
+@full
+@pytest.mark.parametrize("route", ["dense", "filter"])
+def test_the_gradient_of_a_sample_moves_its_mean_and_its_variance(route, rng, x64):
+    (k, formula), shape, _ = ROUTES[route]
+    (x, y, noise), _, _, new = problem(rng, shape, False)
+    count, new = 4000, new[:3]
+
+    def ours(p):
+        posterior = so.GaussianProcess(p[0] * k, x, p[1] * noise).condition(y)
+        draws = posterior.sample(p[2] * new, KEY, (count,))
+        return jnp.concatenate([draws.mean(0), draws.var(0)])
+
+    def theirs(p):
+        found = oracle.exact(lambda a, b: p[0] * formula(a, b), x, p[1] * noise, y, p[2] * new)
+        return np.concatenate([found.mean, found.variance])
+
+    at, step = np.ones(3), np.array([0.5, -1.0, 0.01])
+    both = jax.jit(lambda p: jax.jvp(ours, (p,), (step,)))
+    slope = lambda fn: (fn(at + 1e-3 * step) - fn(at - 1e-3 * step)) / 2e-3
+    found = both(at)[1]
+    assert_allclose(found, slope(lambda p: both(p)[0]), 1e-4, 1e-7)
+    variance = theirs(at)[3:]
+    errors = (found - slope(theirs)) / np.concatenate([np.sqrt(variance), variance])
+    assert_allclose(errors, 0, atol=10 / np.sqrt(count))
+
+
+@full
+@pytest.mark.parametrize("kind", ["trend", "ragged"])
+def test_a_series_with_little_noise_keeps_its_digits_in_float32(kind, rng):
+    t, new = rng.uniform(0, 2, 1000).astype("f"), rng.uniform(-0.5, 2.5, 50).astype("f")
+    y, noise = (np.sin(t) + 0.003 * rng.normal(size=len(t))).astype("f"), np.float32(1e-5)
+    k, formula = oracle.TREND if kind == "trend" else oracle.MATERN
+    pack = lambda a: so.Ragged.from_lengths(a, [0, len(a)]) if kind == "ragged" else a
+
+    @jax.jit
+    def results():
+        gp = so.GaussianProcess(k, pack(t), noise)
+        posterior = gp.condition(pack(y))
+        found = posterior.mean(pack(new)), posterior.variance(pack(new))
+        return [getattr(a, "values", a) for a in (*found, so.solve(gp.covariance, pack(y)))]
+
+    (mean, variance, weights), want = results(), oracle.exact(formula, t, noise, y, new)
+    assert_allclose((mean - want.mean) / np.sqrt(want.variance), 0, atol=0.1)
+    assert_allclose(variance, want.variance, 0.02)
+    residual = oracle.noisy(formula, t, noise) @ np.asarray(weights) - y
+    assert np.linalg.norm(residual) < 2e-3 * np.linalg.norm(y)
+
+
+@pytest.mark.parametrize("method", ["mean", pytest.param("variance", marks=full)])
+def test_export_with_a_symbolic_number_of_new_points(method, rng):
+    x, y = rng.normal(size=(2, 9, 2)).astype("f"), rng.normal(size=9).astype("f")
+    posterior = jax.jit(lambda: so.GaussianProcess(oracle.RBF[0], x, 0.1).condition(y))()
+    export = lambda fn: jax.export.export(jax.jit(so.unchecked(fn)))(
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 2"), np.float32)
+    )
+    new = rng.normal(size=(300, 2)).astype("f")
+    want = [getattr(oracle.exact(oracle.RBF[1], points, 0.1, y, new), method) for points in x]
+    assert_allclose(export(getattr(posterior, method)).call(new), want, atol=1e-4)
+    for refused in posterior.covariance, lambda new: posterior.sample(new, KEY):
+        with pytest.raises(NotImplementedError, match="new must have a fixed size"):
+            export(refused)
+
+
 @pytest.mark.parametrize(
     ("kernel", "lengths"),
     [

@@ -29,26 +29,30 @@ def cross_forms(
     factor: MarkovFactor, cross: Any
 ) -> tuple[Float[Array, " m"], Int[Array, "*segments"]]:
     """`diag(crossᵀ A⁻¹ cross)` and its status, where `cross` is one state-space kernel."""
-    dtype, rows, ((terms, old),) = factor.working, factor.rows, parts_of(cross, factor.working)
-    new, ids = times_of(kernels_of(cross)[0]._y, dtype), None
+    rows, ((terms, old),) = factor.rows, parts_of(cross, factor.working)
+    new, parts, lanes, noise = with_columns(factor, cross)
     differs = old != factor.parts[0].times
     if rows is not None:
-        ids = jnp.concatenate([layout.segment_ids for layout in cross.layouts])
         differs &= rows.slot_mask
-    joined = lambda part: Part(part.terms, jnp.concatenate([part.times, new]))
-    parts, second = list(map(joined, factor.parts)), joined(Part(terms, old))
-    noise = jnp.pad(
-        jnp.broadcast_to(factor.noise, len(old)), (0, len(new)), constant_values=jnp.inf
-    )
-    second = second._replace(times=jnp.where(differs.any(), parts[0].times, second.times))
-    lanes = Lanes.of(finite(parts[0].times), ids, len(old))
-    forms, failed = _forms(parts, second, noise, lanes)
+    times = jnp.where(differs.any(), parts[0].times, jnp.concatenate([old, new]))
+    forms, failed = _forms(parts, Part(terms, times), noise, lanes)
     forms = if_needed(differs.any(), forms[len(old) :], _by_column, factor, cross)
 
     columns = None if rows is None else cross.layouts[1]
     spoilt = any_in(columns, ~jnp.isfinite(new)) | any_in(rows, ~jnp.isfinite(old))
     status = constant(factor).verdict(any_in(rows, failed[: len(old)]))
     return forms, jnp.where(spoilt, int(Status.NON_FINITE), status)
+
+
+def with_columns(factor: MarkovFactor, cross: Any) -> tuple[Array, list[Part], Lanes, Array]:
+    """The times of the columns of `cross`; and the factor's parts, lanes and noise with them."""
+    new, ids = times_of(kernels_of(cross)[0]._y, factor.working), None
+    if factor.rows is not None:
+        ids = jnp.concatenate([layout.segment_ids for layout in cross.layouts])
+    parts = [Part(part.terms, jnp.concatenate([part.times, new])) for part in factor.parts]
+    noise = jnp.broadcast_to(factor.noise, factor.size)
+    noise = jnp.pad(noise, (0, len(new)), constant_values=jnp.inf)
+    return new, parts, Lanes.of(finite(parts[0].times), ids, factor.size), noise
 
 
 @eqx.filter_jit

@@ -255,7 +255,7 @@ def _smooth(model: Model, lanes: Lanes, noise: Array, y: Array, rows: Ragged | N
     """The solution, the inverse's diagonal, how many pivots failed, and whether any is in doubt."""
     series = series_of(model, lanes, noise, y)
     steps, returns = run_filter(series)
-    x, diagonal, *_ = run_back(series, steps, returns)
+    x, diagonal, *_ = run_back(series, steps, returns, careful=True)
     doubt = ~jnp.all(steps.pivot > _DOUBTFUL_PIVOTS * least_pivot(model))
     failures = failed_pivots(model, steps, lanes, rows)
     return lanes.collect(x), lanes.collect(diagonal)[:, 0], failures, doubt

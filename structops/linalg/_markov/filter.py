@@ -23,6 +23,7 @@ from structops.kernels._markov.lanes import (
     unless,
 )
 from structops.kernels._markov.model import Model
+from structops.kernels._markov.process import finite
 
 # A pivot below this many roundings of the kernel's variance counts as zero.
 _ROUNDINGS = 8
@@ -49,6 +50,7 @@ class Step(NamedTuple):
     gain: Float[Array, "d 1 lanes"]
     moved: Float[Array, "d d lanes"]  # `A (P - W)`.
     mean: Float[Array, "d k lanes"]
+    column: Float[Array, "d 1 lanes"]  # The state's covariance with the point, given earlier ones.
 
 
 def pivot_rounding(model: Model) -> Float[Array, ""]:
@@ -77,7 +79,7 @@ def _advance(model: Model, prior: Small, least: Array, state: Any, point: Any) -
     pivot, innovation = model.observe(column) + noise[None, None], y - model.observe(expected)
     gain = column * precision(pivot, least)
     state = ahead - gain * row, expected + gain * innovation
-    return state, Step(pivot, innovation, gain, moved, mean)
+    return state, Step(pivot, innovation, gain, moved, mean, column)
 
 
 def _points(series: Series) -> Any:
@@ -158,15 +160,18 @@ class Smoothed(NamedTuple):
 
     x: Float[Array, "1 k lanes"]
     diagonal: Float[Array, "1 1 lanes"]
+    mean: Float[Array, "1 k lanes"]  # Of the point without its noise, given all points; less `y`.
+    variance: Float[Array, "1 1 lanes"]  # Of the same.
     of_forms: list[Float[Array, "1 k lanes"]]
     of_logdet: list[Float[Array, "1 1 lanes"]]
 
 
-def run_back(series: Series, steps: Step, returns: Any) -> Smoothed:
+def run_back(series: Series, steps: Step, returns: Any, careful: bool = False) -> Smoothed:
     """The pass from the last point to the first.
 
     It carries `N`, the derivative of the later points' log-determinant in the state's covariance,
-    and `r`, where `-2 r` is that of their quadratic form in the state's mean.
+    and `r`, where `-2 r` is that of their quadratic form in the state's mean. Only a gradient can
+    do without `careful`, which keeps more digits where the noise is small, and takes longer.
     """
     model, least = series.model, least_pivot(series.model)
     h, (basis, blocks) = model.observed, model.form
@@ -181,7 +186,14 @@ def run_back(series: Series, steps: Step, returns: Any) -> Smoothed:
         x = kept(found.innovation * weight - dot(flip(found.gain), r))
         column, row = kept(dot(n, found.gain)), kept(dot(flip(found.gain), n))
         diagonal = weight + dot(row, found.gain)
-        n, r = kept(n - column * flip(h) + h * (diagonal * flip(h) - row)), r + h * x
+        if careful:  # After a gap `N` shrinks by about the noise, and the sum below would cancel.
+            left = kept(identity(len(h), model.dtype) - found.gain * flip(h))
+            n = dot(flip(left), kept(dot(n, left))) + h * weight * flip(h)
+        else:
+            n = n - column * flip(h) + h * (diagonal * flip(h) - row)
+        n, r = kept(n), r + h * x
+        mean = dot(flip(found.column), r) - found.innovation
+        variance = model.observe(found.column) - dot(flip(found.column), dot(n, found.column))
         half = kept(dot(n, change))
         n_change, r_change = kept(half + dot(flip(change), n + half)), kept(dot(flip(change), r))
 
@@ -192,10 +204,39 @@ def run_back(series: Series, steps: Step, returns: Any) -> Smoothed:
             of_forms.append(sum(r_change[i] * (2 * r[i] + r_change[i]) for i in block)[None])  # type: ignore[index]
             of_logdet.append(-sum(n_change[i, i] for i in block)[None, None])  # type: ignore[index]
         earlier = unless(fresh, (n + n_change, r + r_change))
-        return earlier, Smoothed(x, diagonal, of_forms, of_logdet)
+        return earlier, Smoothed(x, diagonal, mean, variance, of_forms, of_logdet)
 
     nothing = tuple(jnp.zeros_like(part[0]) for part in returns[1:])
     ends = abreast(jax.lax.scan(join, nothing, returns, reverse=True)[1])
+    points = model.coefficients, series.fresh, steps
+    (_, reached), found = jax.lax.scan(step, ends, points, reverse=True)
+    if not careful or not series.y.size:
+        return found
+    seams = finite(reached - jnp.roll(ends[1], 1, axis=2))
+    x, mean = _closing(series, steps, returns[0], seams)
+    return found._replace(x=found.x + x, mean=found.mean + mean)
+
+
+def _closing(series: Series, steps: Step, backs: Any, seams: Small) -> tuple[Array, Array]:
+    """What `x` and the means lack if `r` leaves each lane with `seams` more than enters the next.
+
+    Joining the lanes cancels where the noise is small. The jumps that this leaves in `r` are small
+    beside the solution, but the matrix multiplies them by the kernel's whole variance.
+    """
+    model = series.model
+
+    def join(r: Small, lane: Any) -> tuple[Small, Small]:
+        return lane[1] + dot(lane[0], r), r
+
+    def step(r: Small, point: Any) -> tuple[Small, Any]:
+        coefficients, fresh, found = point
+        x = kept(-dot(flip(found.gain), r))
+        r += model.observed * x
+        earlier = unless(fresh, r + dot(flip(model.at(coefficients).change), r))
+        return earlier, (x, dot(flip(found.column), r))
+
+    lanes = backs, by_lane(seams)
+    ends = abreast(jax.lax.scan(join, jnp.zeros_like(lanes[1][0]), lanes, reverse=True)[1])
     return jax.lax.scan(step, ends, (model.coefficients, series.fresh, steps), reverse=True)[1]
 
 
