@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from structops._core.arrays import result_dtype
+from structops._core.arrays import check_fixed, result_dtype
 from structops.linalg import _factorization, _ragged
 from structops.linalg._compile import compiled
 from structops.linalg._factorization import Factorization, finish, right_side
@@ -200,11 +200,7 @@ def factorize(
 def as_square(op: Any, action: str) -> Operator:
     op = as_operator(op, "op")
     check_square(op, action)
-    if any(map(jax.export.is_symbolic_dim, op.matrix_shape)):
-        raise NotImplementedError(
-            f"op must have a fixed size for {action}, since the size chooses the method, but got "
-            f"the symbolic shape {op.shape}. Export each size."
-        )
+    check_fixed(op.shape, "op", action)
     return op
 
 
@@ -238,12 +234,13 @@ def _run(
     task: Any, op: Operator, b: Any, key: Any, solver: Any, measure: bool, throw: bool
 ) -> tuple[Any, Report]:
     dtype = result_dtype(op) if b is None else result_dtype(op, b)
+    columns = 0 if b is None else 1 if b.ndim == 1 else b.shape[-1]
     plan = Plan.of(
         dtype,
         throw,
         solver,
         key=key,
-        columns=0 if b is None else 1 if b.ndim == 1 else b.shape[-1],
+        columns=op.shape[-1] if jax.export.is_symbolic_dim(columns) else columns,
         logdet=task is not _SOLVE.on_batch,
         kept=task is _FACTORIZE.on_batch,
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
-from structops._core.arrays import as_size, usual_promotion
+from structops._core.arrays import as_size, check_fixed, usual_promotion
 from structops.ragged import Ragged
 from structops.stochastic._checks import as_scalar, in_range
 from structops.stochastic._trace.program import Kind, Plate
@@ -151,6 +151,7 @@ class _Members:
                 f"Plate {self._name!r} maps over axis {axis} of each argument, so it needs arrays "
                 f"that have it, got {got}. Close over what the members share, or use `in_axes`."
             )
+        check_fixed((leaf.shape[axis],), f"Plate {self._name!r}", "its members")
         return jnp.moveaxis(leaf, axis, 0)
 
     def live(self, mask: Any) -> Bool[Array, "members"] | None:

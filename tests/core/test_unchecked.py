@@ -165,6 +165,20 @@ def test_a_failure_spoils_its_own_member_of_a_vmap_and_its_derivative(name):
         assert np.isfinite(found[0]).all() and np.isnan(found[1]).any()
 
 
+band = lambda w: so.psd(so.Banded([-w * ONES, 0.1, 0.1], [0, 1, -1]))
+REVERSED = {
+    "solve": lambda w: so.solve(kernel(w, 1), ONES),
+    "band": lambda w: so.solve(band(w), ONES),
+    "logdet of a band": lambda w: so.logdet(band(w)),
+    "cholesky of a band": lambda w: so.cholesky(band(w)) @ ONES,
+}
+
+
+@pytest.mark.parametrize("name", [name if name == "solve" else full(name) for name in REVERSED])
+def test_a_failure_spoils_the_gradient(name):
+    assert np.isnan(jax.jit(jax.grad(so.unchecked(lambda w: REVERSED[name](w).sum())))(1.0))
+
+
 @pytest.mark.full
 def test_export_of_a_symbolic_number_of_points_or_a_refusal():
     x, k = jnp.arange(3.0), so.kernels.RBF()
@@ -175,6 +189,34 @@ def test_export_of_a_symbolic_number_of_points_or_a_refusal():
     one = lambda point: so.solve(op, point * x)
     call = exported(so.unchecked(lambda new: jax.lax.map(one, new)), points)
     np.testing.assert_allclose(call(GOOD) @ op, np.outer(GOOD, x), atol=1e-4)
+
+
+@pytest.mark.parametrize("solver", [None, full(so.CG())])
+def test_export_of_a_symbolic_number_of_right_hand_sides(solver):
+    x = np.arange(3, dtype="f")
+    solve = lambda b: so.solve(so.Kernel(so.kernels.RBF(), x).add_diagonal(1.0), b, solver=solver)
+    call = exported(
+        so.unchecked(solve), jax.ShapeDtypeStruct(jax.export.symbolic_shape("3, m"), np.float32)
+    )
+    a = np.exp(-((x[:, None] - x) ** 2) / 2) + np.eye(3, dtype="f")
+    np.testing.assert_allclose(call(a[:, :2]), np.eye(3, 2), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda v: so.logdet(v[:, None, None]),
+        lambda v: so.Diagonal(v)[0],
+        lambda v: so.Banded([v], [0]),
+        lambda v: so.Sparse(v, v.astype(int), v.astype(int), (2, 2)),
+        lambda v: so.Ragged.from_lengths(v, [1]),
+        lambda v: so.GaussianProcess(so.kernels.RBF(), v, 0.1),
+        so.stochastic.marginal(lambda v: so.stochastic.plate("data", jnp.sin)(v).sum()),
+    ],
+)
+def test_other_symbolic_sizes_are_refused_by_name(fn):
+    with pytest.raises(NotImplementedError, match="must have a fixed size"):
+        exported(fn, jax.ShapeDtypeStruct(jax.export.symbolic_shape("m"), np.float32))
 
 
 def test_a_callback_that_returns_leaves_a_spoiled_result(monkeypatch):

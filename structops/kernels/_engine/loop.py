@@ -76,19 +76,24 @@ def _run(tiling: MatrixTiling, area: int, *args: Array) -> list[Array]:
             return _by_chunks(tiling, area, side, args)
     # Tiles save nothing where a result is itself as large as the matrix.
     outputs = zip(tiling.results, tiling.outputs, strict=True)
-    area = max([area, *(result.size for result, axes in outputs if None not in axes)])
+    area = max([area, *(_size(result) for result, axes in outputs if None not in axes)])
     function = jax.jit(lambda *parts: tiling.function(*parts), inline=True)
     tile = _tile_shape(tiling, area)
     if 0 not in tile:
         # A batch, or a user's function, may hold many numbers for each entry.
         parts = [_part_type(arg, axes, tile) for arg, axes in zip(args, tiling.inputs, strict=True)]
         eqns = equations_within(function.trace(*parts).jaxpr)
-        largest = max((getattr(v.aval, "size", 0) for eqn in eqns for v in eqn.outvars), default=0)
-        if largest > 4 * max([area, *(part.size for part in parts)]):
+        largest = max((_size(v.aval) for eqn in eqns for v in eqn.outvars), default=0)
+        if largest > 4 * max([area, *map(_size, parts)]):
             tile = _tile_shape(tiling, 2 * area * math.prod(tile) // largest)
     if tile != tiling.shape:
         return _loop(tiling, function, tile, args)
     return [out / 2 if tiling.cover == "triangle" else out for out in function(*args)]
+
+
+def _size(array: Any) -> int:
+    """How many numbers `array` holds, where a symbolic axis counts as one."""
+    return math.prod(1 if is_symbolic_dim(n) else n for n in getattr(array, "shape", (0,)))
 
 
 def _by_chunks(tiling: MatrixTiling, area: int, side: int, args: Sequence[Array]) -> list[Array]:

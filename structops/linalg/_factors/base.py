@@ -204,8 +204,11 @@ def _solution_jvp(primals: Any, tangents: Any, *, throw: bool) -> tuple[Array, A
     def run(v: Array, transposed: bool) -> Array:
         with own_settings():
             x, report = constant(factor).run(v, transposed)
+        if is_iterative(factor):
+            return checked(x, report, throw, factor)
         # A direct method fails only as it did in the forward solve, whose report covers this one.
-        return checked(x, report, throw, factor) if is_iterative(factor) else x
+        # It then gives zeros, which must not wipe out the NaN that the report puts in a cotangent.
+        return jnp.where(jnp.isnan(v), v, x)
 
     return x, jax.lax.custom_linear_solve(
         factor.op._matmul, d_b, lambda _, v: run(v, False), lambda _, v: run(v, True)

@@ -66,7 +66,9 @@ class _Iterative(Implicit):
     is_iterative: ClassVar[bool] = True
 
     def is_direct_for(self, columns: int) -> bool:
-        return self.falls_back and are_many(columns, self.size)
+        return self.falls_back and (
+            jax.export.is_symbolic_dim(columns) or are_many(columns, self.size)
+        )
 
     def _solved(
         self, iterate: Callable[[Array], Any], arrays: int, direct: Any, b: Float[Array, "n k"]
@@ -89,6 +91,8 @@ class _Iterative(Implicit):
 def _in_chunks(iterate: Callable[[Array], Any], arrays: int, b: Array) -> tuple[Array, Report]:
     """`iterate(b)`, on as many columns at a time as keep its `arrays` within the memory limit."""
     (n, k), column = b.shape, arrays * len(b) * b.dtype.itemsize
+    if jax.export.is_symbolic_dim(k):
+        return iterate(b)
     chunks = -(-k // max(MAX_BYTES // column, 1))
     if chunks <= 1:
         x, report = iterate(b)

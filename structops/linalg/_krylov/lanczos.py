@@ -39,7 +39,7 @@ class Quadrature(NamedTuple):
     @staticmethod
     def start(like: Float[Array, " k"]) -> "Quadrature":
         zeros = jnp.zeros_like(like)
-        shift = jnp.asarray(_NODES.repeat(len(like), axis=0), like.dtype)
+        shift = jnp.broadcast_to(_NODES.astype(like.dtype), (*like.shape, _NODES.shape[1]))
         return Quadrature(zeros, zeros, shift, jnp.ones_like(shift))
 
     def step(

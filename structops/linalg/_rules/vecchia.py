@@ -74,7 +74,7 @@ class LikelihoodFactor(VecchiaFactor):
             return VecchiaFactor(self.size, self.op, self.prior).quadratic(y, logdet, throw)
         missed, variances, sizes = errors(self.source.op, self.source.indices, y)
         report = Report.exact(divisor_status(variances, True), y.dtype)
-        variances = jnp.where(variances > 0, variances, 1)
+        variances = jnp.where(variances == 0, 1, jnp.abs(variances))
         value = jnp.sum(jnp.log(variances)) if logdet else jnp.zeros((), y.dtype)
         report = report._replace(stderr=_error_bar(sizes, variances)) if logdet else report
         inv_quad = jnp.sum(missed**2 / variances[:, None], axis=0)

@@ -100,6 +100,8 @@ def _factorise(op: Operator, dtype: np.dtype) -> tuple[Array, Array, Array, Arra
 
     columns = jax.lax.scan(step, jnp.zeros((width, width), dtype), lower / 2 + upper / 2)[1]
 
+    # What stands in for a failed factor moves with the matrix, so that derivatives are spoiled too.
+    stand_in = jnp.eye(1, width + 1, dtype=dtype) + (lower - constant(lower))
     lower, upper, fixed = constant((lower, upper, columns))
     scale = jnp.sqrt(jnp.where(lower[:, :1] > 0, lower[:, :1], 1))
     z = probe(n, dtype)[:, None]
@@ -114,7 +116,7 @@ def _factorise(op: Operator, dtype: np.dtype) -> tuple[Array, Array, Array, Arra
     )
     # Rounding moves the logdet by up to `eps` times the trace of the equilibrated inverse.
     stderr = error_bar(verdict, eps * jnp.sum(z * x) + (verdict == DOUBTFUL).astype(dtype), n)
-    columns = jnp.where(verdict <= 0, columns, jnp.eye(1, width + 1, dtype=dtype))
+    columns = jnp.where(verdict <= 0, columns, stand_in)
     return columns, verdict, scale, stderr
 
 
@@ -174,7 +176,8 @@ class BandCholeskyFactor(_BandFactor, SymmetricImplicit):
         return x, judged(self.outcome, int(Status.NOT_POSITIVE), b, product, self.units)
 
     def logdet(self, throw: bool) -> tuple[Float[Array, ""], Report]:
-        value, report = self._reported(2 * self._triangle_logdet())
+        value = 2 * self._triangle_logdet()
+        report = Report.exact(self.status(), value.dtype)
         return value, report._replace(stderr=constant(self.stderr))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from structops._core.arrays import TooLargeError, is_traced, size_excess, stored_bytes
+from structops._core.arrays import TooLargeError, check_fixed, is_traced, size_excess, stored_bytes
 from structops._core.errors import check, spoiled
 from structops.operators._base import Operator
 from structops.operators._batching.gather import gather
@@ -29,6 +29,7 @@ _INDEX = "index"  # The place of an index in a key.
 
 def getitem(op: Operator, key: Any) -> Any:
     """`op[key]`: an operator if the result ends in both matrix axes, else an array."""
+    check_fixed(op.shape, "An operator", "indexing")
     key, failures = _expand(key, op.shape, mesh_of(op))
     part = _part(op, key)
     if not failures:

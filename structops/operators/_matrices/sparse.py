@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from structops._core.arrays import as_float, as_size, broadcast_batches, is_traced, with_batch
+from structops._core.arrays import (
+    as_float,
+    as_size,
+    broadcast_batches,
+    check_fixed,
+    is_traced,
+    with_batch,
+)
 from structops._core.errors import check, spoiled
 from structops._core.narrowing import check_narrowing
 from structops.operators._base import Operator, Symmetry, batch_marker, from_fields, with_symmetry
@@ -59,6 +66,7 @@ class Sparse(Structure):
             raise TypeError(f"shape must be a pair of integers, but got {shape!r}.")
         self._shape = as_size(shape[0], "shape[0]"), as_size(shape[1], "shape[1]")
         arrays = {"values": as_float(values, "values", 1)}
+        check_fixed(arrays["values"].shape[-1:], "values", "so.Sparse")
         for name, given, size in zip(
             ("rows", "columns"), (rows, columns), self._shape, strict=True
         ):
