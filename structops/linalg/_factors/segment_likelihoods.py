@@ -26,8 +26,9 @@ from structops.operators._ragged.function import each_matrix
 from structops.ragged._segments import add_up, longest
 from structops.ragged._tile_loop import By, Tile
 
-# Finer steps save less in padding than they cost to compile. Small tiles are the cheapest to pad.
-SIZES = (24, 48, 96, 160, *(size << shift for shift in range(20) for size in (256, 384)))
+# Finer steps save less in padding than they cost to compile. 31 is the last size whose inverse
+# needs no parts to stay on one thread.
+SIZES = (16, 31, 48, 80, *(size << shift for shift in range(20) for size in (128, 192)))
 
 # From this many entries in the right-hand side, a triangular solve in OpenBLAS uses threads.
 _THREADED = 1024
@@ -65,13 +66,9 @@ def likelihoods(op: Any, y: Float[Array, "n k"]) -> Likelihoods:
     return found._replace(inv_quad=inv_quad, logdet=logdet)
 
 
-def _padded(tile: Tile, a: Array, dtype: Any) -> Float[Array, "size size"]:
-    return a.astype(dtype) + ((tile.rows[:, None] == tile.rows) & ~tile.row_mask[:, None])
-
-
 def _rows(tile: Tile, a: Array, y: Array) -> list[Array]:
     """The diagonal, the pivots' roots, a probe, and for it and `y` both substitutions' results."""
-    a = _padded(tile, a, y.dtype)
+    a = a.astype(y.dtype) + ((tile.rows[:, None] == tile.rows) & ~tile.row_mask[:, None])
     lower, own = _lapack.cholesky_triangle(a), diagonal(a)[:, None]
     z = probe(len(a), y.dtype)[:, None]
     b = jnp.hstack([z * jnp.sqrt(own), y])
@@ -134,12 +131,13 @@ def _with_derivatives(op: RaggedBlocks, y: Array, x: Array, values: tuple[Array,
 
 @_with_derivatives.def_jvp
 def _with_derivatives_jvp(primals: Any, tangents: Any) -> Any:
-    def task(tile: Tile, a: Array, y: Array, x: Array) -> tuple[Array, Array]:
-        return _moving(_padded(tile, a, y.dtype), y, x)
+    def task(tile: Tile, a: Array, shift: Array, y: Array, x: Array) -> tuple[Array, Array]:
+        return _moving(a.astype(y.dtype), shift.astype(y.dtype) + ~tile.row_mask, y, x)
 
     def both(op: RaggedBlocks, y: Array) -> tuple[Array, ...]:
-        inputs = [(By.ROW, y), (By.ROW, constant(primals[2]))]
-        return tuple(each_matrix(op, task, inputs, [By.SEGMENT] * 2, SIZES))
+        shift = jnp.zeros(len(y), y.dtype) if op.shift is None else op.shift
+        inputs = [(By.ROW, rows) for rows in (shift, y, constant(primals[2]))]
+        return tuple(each_matrix(op.replace(shift=None), task, inputs, [By.SEGMENT] * 2, SIZES))
 
     values = _with_derivatives(*primals)
     if not jax.tree.leaves(tangents[:2]):
@@ -148,20 +146,22 @@ def _with_derivatives_jvp(primals: Any, tangents: Any) -> Any:
 
 
 @jax.custom_jvp
-def _moving(a: Float[Array, "n n"], y: Float[Array, "n k"], x: Array) -> tuple[Array, Array]:
-    """Zeros, with the derivatives of the quadratic forms and of the log-determinant."""
+def _moving(a: Float[Array, "n n"], shift: Array, y: Array, x: Array) -> tuple[Array, Array]:
+    """Zeros, with the derivatives of the quadratic forms and logdet of `a + diag(shift)`."""
     return jnp.zeros(y.shape[1], y.dtype), jnp.zeros((), y.dtype)
 
 
 @functools.partial(_moving.defjvp, symbolic_zeros=True)
 @full_precision
 def _moving_jvp(primals: Any, tangents: Any) -> Any:
-    (a, y, x), (d_a, d_y, _) = primals, tangents
-    zeros = d_forms, d_logdet = _moving(a, y, x)
-    x, inverse = _solutions(a, y, x)
+    (a, shift, y, x), (d_a, d_shift, d_y, _) = primals, tangents
+    zeros = d_forms, d_logdet = _moving(*primals)
+    x, inverse = _solutions(a + jnp.where(jnp.eye(len(a), dtype=bool), shift[:, None], 0), y, x)
     if not isinstance(d_a, SymbolicZero):
-        d_forms = -jnp.sum(x * (d_a @ x), axis=0)
-        d_logdet = jnp.sum(inverse * d_a)
+        d_forms, d_logdet = -jnp.sum(x * (d_a @ x), axis=0), jnp.sum(inverse * d_a)
+    if not isinstance(d_shift, SymbolicZero):
+        d_forms -= jnp.sum(x * x * d_shift[:, None], axis=0)
+        d_logdet += jnp.sum(diagonal(inverse) * d_shift)
     if not isinstance(d_y, SymbolicZero):
         d_forms += 2 * jnp.sum(x * d_y, axis=0)
     return zeros, (d_forms, d_logdet)
@@ -172,9 +172,9 @@ def _solutions(a: Float[Array, "n n"], y: Float[Array, "n k"], x: Array) -> tupl
     """`x`, which solves for `y`, and the inverse of `a`, with derivatives of every order."""
     make = np.eye if len(a) <= _LARGEST_CONSTANT else jnp.eye
     lower, eye = _lapack.cholesky_triangle(a), jnp.asarray(make(len(a), dtype=a.dtype))
-    half = on_one_thread(lambda b: _lapack.solve_triangular(lower, b, transposed=True), eye)
-    # A product is several times quicker than a second substitution, unless it is transposed.
-    half = jax.lax.optimization_barrier(half)
+    half = on_one_thread(lambda b: _lapack.solve_triangular(lower, b), eye)
+    # A product is several times quicker than a second substitution, if its rows are contiguous.
+    half = jax.lax.optimization_barrier(half.T)
     return x, _finite(jnp.matmul(half, half.T, precision="highest"))
 
 
@@ -183,7 +183,11 @@ def _solutions(a: Float[Array, "n n"], y: Float[Array, "n k"], x: Array) -> tupl
 def _solutions_jvp(primals: Any, tangents: Any) -> Any:
     (a, y, _), (d_a, d_y, _) = primals, tangents
     found, lower = _solutions(*primals), _lapack.cholesky_triangle(a)
-    solve = lambda _, b: _finite(on_one_thread(lambda b: _lapack.cholesky_solve(lower, b), b))
+
+    def solve(_: Any, b: Array) -> Array:
+        x = on_one_thread(lambda b: _lapack.cholesky_solve(lower, b), b)
+        return jnp.where(jnp.isnan(b), b, _finite(x))
+
     sides = jnp.hstack([d_y - d_a @ found[0], -d_a @ found[1]])
     changes = jax.lax.custom_linear_solve(lambda v: a @ v, sides, solve, symmetric=True)
     return found, tuple(jnp.split(changes, [y.shape[1]], axis=1))
