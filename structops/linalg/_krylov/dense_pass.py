@@ -26,7 +26,7 @@ def dense_pass(
     The second copy stands for CG's preconditioned columns, since the preconditioner here is exact.
     """
     (n, k), a = y.shape, op._dense().astype(y.dtype)
-    lower = _lapack.cholesky(a, symmetric=True)
+    lower = _lapack.cholesky_triangle(a)
     roots, units = diagonal(lower)[None], jnp.sqrt(diagonal(a))[None]
     z, scale = probe(n, y.dtype)[None], column_scale(y)[None]
     b = jnp.vstack([z * units, (y / scale).T])  # Vectors are rows, which is LAPACK's order.

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from structops._core.arrays import MAX_BYTES, TooLargeError, stored_bytes
-from structops._core.folds import any_true
+from structops._core.folds import largest
 from structops.linalg._factors.base import (
     Implicit,
     Method,
@@ -143,8 +143,8 @@ class CGFactor(_Iterative, SymmetricImplicit):
         checks = []
         if op._has_cheap_entries:
             diagonal = op._diagonal()
-            checks.append((non_finite(diagonal), Status.NON_FINITE))
-            checks.append((any_true(diagonal <= 0), Status.NOT_POSITIVE))
+            worst = largest(jnp.where(jnp.isfinite(diagonal), diagonal <= 0, 2))  # In one pass.
+            checks += [(worst == 2, Status.NON_FINITE), (worst == 1, Status.NOT_POSITIVE)]
         if not op.is_symmetric:
             checks.append((_is_asymmetric(op, dtype), Status.NOT_SYMMETRIC))
         size = stored_bytes(self.preconditioner) + self.method().working_bytes
@@ -206,7 +206,9 @@ class CGFactor(_Iterative, SymmetricImplicit):
         if k > probes and _WORKING_ARRAYS * stored_bytes(y) > MAX_BYTES:
             return super().quadratic(y, logdet, throw)  # In chunks, and the probes by themselves.
         preconditioner = constant(self.preconditioner)
-        signs = jax.random.rademacher(typed_key(self.key, self.key_kind), (n, probes), y.dtype)
+        key = typed_key(self.key, self.key_kind)
+        # The same signs as in their own shape, whose short rows LLVM would unroll.
+        signs = jax.random.rademacher(key, (n * probes,), y.dtype).reshape(n, probes)
         b = jnp.concatenate([y, preconditioner.color(signs)], axis=1)
         x, partners, mean_log, drift, report = self._iterate(b, logdet=True)
 

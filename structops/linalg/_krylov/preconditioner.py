@@ -73,12 +73,13 @@ class Preconditioner(eqx.Module):
         self.root = jnp.sqrt(jnp.where(usable, diagonal, 1))[:, None]
         self.w, self.w_t, gram = self._whitened(features)
         eye = jnp.eye(len(gram), dtype=dtype)
-        r = _lapack.cholesky(eye + gram, symmetric=True)
+        r = _lapack.cholesky_triangle(eye + gram)
         usable = ~non_finite(folds.diagonal(r))
-        r = jnp.where(usable, r, eye)
-        self.forward = _lapack.solve_triangular(eye + r, jnp.where(usable, eye, 0))
-        self.backward = _lapack.solve_triangular(r, self.forward, transposed=True).T
-        self.logdet = 2 * jnp.log(jnp.hstack([self.root[:, 0], folds.diagonal(r)])).sum()
+        forward = _lapack.solve_triangular(eye + r, eye)
+        backward = _lapack.solve_triangular(r, forward, transposed=True).T
+        self.forward, self.backward = (jnp.where(usable, a, 0) for a in (forward, backward))
+        roots = jnp.hstack([self.root[:, 0], jnp.where(usable, folds.diagonal(r), 1)])
+        self.logdet = 2 * jnp.log(roots).sum()
 
     def _whitened(self, features: Features) -> tuple[Array, Array, Array]:
         """`W`, its transpose, and the upper triangle of `W Wᵀ`, from the blocks that are used."""
