@@ -6,11 +6,12 @@ import re
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from structops._core.errors import raise_if
-from structops._core.folds import any_true
+from structops._core.folds import any_true, largest
 
 
 class Status(enum.IntEnum):
@@ -172,6 +173,7 @@ class Report(NamedTuple):
         zero = jnp.zeros((), dtype)
         return Report(jnp.asarray(status, jnp.int32), jnp.zeros((), jnp.int32), zero, zero)
 
+    @jax.jit
     def then(self, later: "Report") -> "Report":
         """Both reports. An earlier failure is the cause of a later one; errors are independent."""
         return Report(
@@ -187,8 +189,7 @@ class Report(NamedTuple):
 
     def worst(self) -> "Report":
         """One report for a batch of independent ones."""
-        largest = (jnp.max(field, initial=0) for field in self[:3])
-        return Report(*largest, jnp.linalg.norm(jnp.ravel(self.stderr)))  # type: ignore[call-arg]
+        return Report(*map(largest, self[:3]), jnp.linalg.norm(jnp.ravel(self.stderr)))  # type: ignore[call-arg]
 
     def times(self, count: int) -> "Report":
         """The report for a log-determinant that counts `count` times."""

@@ -7,7 +7,6 @@ tile is centred, and takes the product only if its points lie close enough to th
 
 import contextvars
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -78,9 +77,12 @@ def _unrolled(x: _Points, y: _Points, scale: Array | None) -> Array:
     shape = x.shape[1], y.shape[1]
     terms = []
     for a in range(len(x)):
-        difference = lax.broadcast_in_dim(x[a], shape, (0,)) - lax.broadcast(y[a], shape[:1])
+        # Indexing and operators would take twice as long to trace.
+        left, right = (lax.slice_in_dim(p, a, a + 1) for p in (x, y))
+        left = lax.broadcast_in_dim(lax.squeeze(left, [0]), shape, (0,))
+        difference = lax.sub(left, lax.broadcast_in_dim(right, shape, (0, 1)))
         terms.append(lax.square(difference if scale is None else difference * scale[a, 0]))
-    return functools.reduce(operator.add, terms) if terms else jnp.zeros(shape, x.dtype)
+    return functools.reduce(lax.add, terms) if terms else jnp.zeros(shape, x.dtype)
 
 
 def _by_rows(x: _Points, y: _Points, scale: Array | None) -> Array:

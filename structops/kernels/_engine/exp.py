@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -49,9 +50,9 @@ def _by_polynomial(x: Array, reused: bool) -> Array:
     power = lax.select(power > 128, lax.full_like(power, 128), power)
     whole = lax.round(power, lax.RoundingMethod.TO_NEAREST_EVEN)
     fraction = power - whole
-    value = _COEFFICIENTS[0] * fraction + _COEFFICIENTS[1]
-    for coefficient in _COEFFICIENTS[2:]:
-        value = value * fraction + coefficient
+    value, *rest = np.array(_COEFFICIENTS, np.float32)
+    for coefficient in rest:  # `lax` traces in a third of the time that operators take.
+        value = lax.add(lax.mul(value, fraction), coefficient)
     if reused:  # XLA repeats cheap arithmetic for each of its users, but never a division.
         return in_one_piece((value + value) / _power_of_two(1 - whole))
     return in_one_piece(value * _power_of_two(whole))

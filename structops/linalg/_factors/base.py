@@ -118,6 +118,10 @@ class Implicit(Factor):
     def run(self, b: Float[Array, "n k"], transposed: bool) -> tuple[Float[Array, "n k"], Report]:
         """The method itself, for `op` or its transpose."""
 
+    def run_unjudged(self, b: Float[Array, "n k"], transposed: bool) -> Float[Array, "n k"]:
+        """`run` without its report. Override it where that takes long to trace."""
+        return self.run(b, transposed)[0]
+
     def solve(self, b: Float[Array, "n k"], throw: bool) -> tuple[Float[Array, "n k"], Report]:
         x, report = constant(self).run(constant(b), False)
         return _solution(self, b, x, throw=throw), report
@@ -203,9 +207,9 @@ def _solution_jvp(primals: Any, tangents: Any, *, throw: bool) -> tuple[Array, A
 
     def run(v: Array, transposed: bool) -> Array:
         with own_settings():
-            x, report = constant(factor).run(v, transposed)
-        if is_iterative(factor):
-            return checked(x, report, throw, factor)
+            if is_iterative(factor):
+                return checked(*constant(factor).run(v, transposed), throw, factor)
+            x = constant(factor).run_unjudged(v, transposed)
         # A direct method fails only as it did in the forward solve, whose report covers this one.
         # It then gives zeros, which must not wipe out the NaN that the report puts in a cotangent.
         return jnp.where(jnp.isnan(v), v, x)

@@ -28,6 +28,7 @@ from structops.linalg._factors.base import (
     Method,
     Quadratic,
     SymmetricImplicit,
+    _solution,
     constant,
     forms,
     unless_failed,
@@ -160,7 +161,8 @@ def _dense_logdet_jvp(primals: Any, tangents: Any) -> tuple[Array, Array | None]
     (factor,), d_a = primals, tangents[0].op.a
     if d_a is None:
         return _dense_logdet(factor), None
-    inverse, _ = factor.solve(jnp.eye(factor.size, dtype=d_a.dtype), False)
+    eye = jnp.eye(factor.size, dtype=d_a.dtype)
+    inverse = _solution(factor, eye, constant(factor).run_unjudged(eye, False), throw=False)
     return _dense_logdet(factor), jnp.sum(inverse.T * d_a)
 
 
@@ -172,7 +174,7 @@ class CholeskyFactor(_Decomposition, SymmetricImplicit):
         self.size, self.op = len(a), Dense(a)
         a = constant(a)
         self.lower = _lapack.cholesky(a)
-        self.value = 2 * _log_product(jnp.diagonal(self.lower))
+        self.value = 2 * _log_product(diagonal(self.lower))
 
         not_finite, not_symmetric = inspect(a, declared_symmetric)
         self.verdict = first_failure(
@@ -183,7 +185,7 @@ class CholeskyFactor(_Decomposition, SymmetricImplicit):
 
     @property
     def _units(self) -> Float[Array, "n 1"]:
-        return _unit_scale(self.op.a)[:, None]
+        return _unit_scale(constant(self.op.a))[:, None]
 
     def _probed(self) -> tuple[Float[Array, "n 1"], Float[Array, "n 1"]]:
         units, z = constant(self._units), probe(self.size, self.lower.dtype)[:, None]
@@ -195,10 +197,13 @@ class CholeskyFactor(_Decomposition, SymmetricImplicit):
 
     @property
     def _pivots(self) -> Float[Array, " n"]:
-        return (jnp.diagonal(self.lower) / self._units[:, 0]) ** 2
+        return (diagonal(self.lower) / self._units[:, 0]) ** 2
+
+    def run_unjudged(self, b: Float[Array, "n k"], transposed: bool) -> Float[Array, "n k"]:
+        return jnp.where(self.verdict > 0, 0, self._substitute(b))
 
     def run(self, b: Float[Array, "n k"], transposed: bool) -> tuple[Float[Array, "n k"], Report]:
-        x = jnp.where(self.verdict > 0, 0, self._substitute(b))
+        x = self.run_unjudged(b, transposed)
         return x, judged(self.verdict, int(self.cause), b, lambda: self.op.a @ x, self._units)
 
     def _substitute(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -287,15 +292,19 @@ class LUFactor(_Decomposition):
         z = probe(self.size, self.factors.dtype)[:, None]
         return z, _lapack.lu_solve(self.factors, self._reordered(z), False)
 
-    def run(self, b: Float[Array, "n k"], transposed: bool) -> tuple[Float[Array, "n k"], Report]:
+    def run_unjudged(self, b: Float[Array, "n k"], transposed: bool) -> Float[Array, "n k"]:
         before, after = (self.columns, self.rows) if transposed else (self.rows, self.columns)
         if transposed:
             x = _lapack.lu_solve(self.factors, b / before, True)
             x = x.at[self.order].set(x, unique_indices=True, wrap_negative_indices=False)
         else:
             x = _lapack.lu_solve(self.factors, self._reordered(b / before), False)
-        x, a = jnp.where(self.verdict > 0, 0, x / after), self.op.a.T if transposed else self.op.a
-        return x, judged(self.verdict, int(self.cause), b, lambda: a @ x, before)
+        return jnp.where(self.verdict > 0, 0, x / after)
+
+    def run(self, b: Float[Array, "n k"], transposed: bool) -> tuple[Float[Array, "n k"], Report]:
+        x = self.run_unjudged(b, transposed)
+        a, units = (self.op.a.T, self.columns) if transposed else (self.op.a, self.rows)
+        return x, judged(self.verdict, int(self.cause), b, lambda: a @ x, units)
 
     def method(self) -> Method:
         return Method("LU", 2 * self.size**3 / 3, self.size**2 * self.factors.dtype.itemsize)
@@ -361,9 +370,10 @@ def grain(a: Float[Array, "n n"]) -> Float[Array, ""]:
     return jnp.where(typical < jnp.finfo(a.dtype).eps ** 0.5, typical, 0)
 
 
+@jax.jit
 def _unit_scale(a: Float[Array, "n n"]) -> Float[Array, " n"]:
-    diagonal = jnp.diagonal(a)
-    return jnp.sqrt(jnp.where((diagonal > 0) & jnp.isfinite(diagonal), diagonal, 1))
+    own = diagonal(a)
+    return jnp.sqrt(jnp.where((own > 0) & jnp.isfinite(own), own, 1))
 
 
 def _power_of_two(x: Array) -> Array:

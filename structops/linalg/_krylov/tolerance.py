@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -35,8 +36,9 @@ def column_scale(b: Float[Array, "n k"]) -> Float[Array, " k"]:
     return jnp.where(largest > 0, jnp.minimum(largest, jnp.finfo(b.dtype).max / 16), 1)
 
 
+@jax.jit
 def relative_norm(r: Float[Array, "n k"], b: Float[Array, "n k"]) -> Float[Array, " k"]:
     """`|r| / |b|` for each column, or `|r|` where `b` is zero."""
     scale = column_scale(b)
-    size = jnp.linalg.norm(b / scale, axis=0)
-    return jnp.linalg.norm(r / scale, axis=0) / jnp.where(size > 0, size, 1)
+    unmet, size = (jnp.sqrt(jnp.sum(jnp.square(v / scale[None]), axis=0)) for v in (r, b))
+    return unmet / jnp.where(size > 0, size, 1)
