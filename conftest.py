@@ -3,16 +3,36 @@
 import os
 
 import jax
+import optax
 import pytest
 
 
 def pytest_configure(config):
+    selection = config.getoption("markexpr")
+    if selection == "not full":
+        _make_promotion_strict()
+    if selection in ("not full", "full(optimized=False)"):
+        _take_older_code_generator()
+    # Optax's Adam raises a float to an integer power, which strict promotion refuses.
+    optax.tree.bias_correction = jax.numpy_dtype_promotion("standard")(optax.tree.bias_correction)
+
+
+def _make_promotion_strict():
+    """The environment carries it to the processes that tests start."""
+    for name, value in (
+        ("jax_numpy_rank_promotion", "raise"),
+        ("jax_numpy_dtype_promotion", "strict"),
+    ):
+        jax.config.update(name, value)
+        os.environ[name.upper()] = value
+
+
+def _take_older_code_generator():
     """Where no test wants the optimiser, take XLA's older code generator, which is twice as quick.
 
     XLA aborts on a flag that it doesn't know, so only a version that has this one gets it.
     """
-    is_quick = config.getoption("markexpr") in ("not full", "full(optimized=False)")
-    if is_quick and jax.__version__.startswith("0.10."):
+    if jax.__version__.startswith("0.10."):
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
 
