@@ -104,7 +104,7 @@ def test_bad_input():
     with pytest.raises(TypeError, match="AbstractLinearOperator, but got ndarray"):
         so.interop.from_lineax(np.eye(2))
     with pytest.raises(TypeError, match="must be real"):
-        so.interop.from_lineax(lx.MatrixLinearOperator(1j * jnp.eye(2)))
+        so.interop.from_lineax(lx.MatrixLinearOperator(jnp.eye(2, dtype=complex)))
     with pytest.raises(ValueError, match="one matrix"):
         so.interop.to_lineax(np.ones((2, 2, 2)))
 
