@@ -208,7 +208,8 @@ def _solution_jvp(primals: Any, tangents: Any, *, throw: bool) -> tuple[Array, A
     def run(v: Array, transposed: bool) -> Array:
         with own_settings():
             if is_iterative(factor):
-                return checked(*constant(factor).run(v, transposed), throw, factor)
+                x, report = constant(factor).run(v, transposed)
+                return checked(x, report, throw, factor)
             x = constant(factor).run_unjudged(v, transposed)
         # A direct method fails only as it did in the forward solve, whose report covers this one.
         # It then gives zeros, which must not wipe out the NaN that the report puts in a cotangent.
