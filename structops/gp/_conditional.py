@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from structops._core.arrays import own_settings
 from structops.gp._model import Model, Points, split_linear
 from structops.gp._series import filter_of, moments, smooths_means
-from structops.gp._trend import Trend
+from structops.gp._trend import Apply, Trend
 from structops.gp._weights import posterior_root
 from structops.linalg._factorization import Factorization
 from structops.linalg._factors.base import is_iterative
@@ -78,6 +78,11 @@ class Conditional(Structure):
     def _iterates(self) -> bool:
         return is_iterative(self.factorization._factor)  # type: ignore[arg-type]
 
+    @property
+    def _series_trend(self) -> Trend | None:
+        f = self.factorization
+        return Trend.of(f, self.cross) if has_forms(f._factor, self.cross) else None
+
     def explained(self, b: Float[Array, "n k"], x: Array | None = None) -> Float[Array, "m k"]:
         """`crossᵀ A⁻¹ b`, where `A⁻¹ b` may be known as `x`."""
         factor = filter_of(self.factorization._factor, self.cross)
@@ -93,23 +98,31 @@ class Conditional(Structure):
         return self.model.observed(columns.astype(self.dtype))
 
     def _matmul(self, x: Float[Array, "m k"]) -> Float[Array, "m k"]:
-        own = x.astype(self.dtype)
         with own_settings():
-            return (times(self.prior, own) - self.explained(times(self.cross, own))).astype(x.dtype)
+            return self._applied(lambda op: times(op, x.astype(self.dtype))).astype(x.dtype)
+
+    def _applied(self, apply: Apply) -> Float[Array, "m k"]:
+        """This matrix times some `x`, where `apply` multiplies any operator by that `x`."""
+        if (trend := self._series_trend) is not None:
+            return trend.covariances(self.prior, apply)
+        return apply(self.prior) - self.explained(apply(self.cross))
 
     def _dense(self) -> Float[Array, "m m"]:
         (n, m), f = self.cross.matrix_shape, self.factorization
+
+        def some(index: Selection) -> Float[Array, "k m"]:
+            columns = lambda op: take(op, range(len(op)), index)._dense().astype(self.dtype)
+            return self._applied(columns).T
+
         with own_settings():
-            if m * n > _WHOLE_ENTRIES:
-                some = lambda index: self.explained(self._cross(index)).T
-                explained = map_chunks(some, np.arange(m), width=n // _WIDER)
+            if m * n > _WHOLE_ENTRIES or has_forms(f._factor, self.cross):
+                matrix = map_chunks(some, np.arange(m), width=n // _WIDER)
             else:
                 cross = self._cross(range(m))
                 weights = self.model.solve(f, cross)
                 if self._iterates:  # This leaves an error of second order, and no less.
                     cross = 2 * cross - exact(f._op)._matmul(weights)
-                explained = cross.T @ weights
-        matrix = self.prior._dense().astype(self.dtype) - explained
+                matrix = self.prior._dense().astype(self.dtype) - cross.T @ weights
         return (matrix + matrix.T) / 2 - jnp.diag(jnp.minimum(jnp.diagonal(matrix), 0))
 
     def _diagonal(self) -> Float[Array, " m"]:
@@ -119,10 +132,10 @@ class Conditional(Structure):
         cross, prior = self.cross, self.prior._diagonal().astype(self.dtype)
         if isinstance(cross, RaggedBlocks):
             explained = f.inv_quad(RaggedKernel(cross)).values
+        elif (trend := self._series_trend) is not None:
+            with own_settings():
+                return jnp.maximum(trend.variances(prior), 0)
         elif has_forms(f._factor, cross):
-            if (trend := Trend.of(f, cross)) is not None:
-                with own_settings():
-                    return jnp.maximum(trend.variances(prior), 0)
             explained = f.inv_quad(cross)
         else:
             some, (n, m) = lambda index: f.inv_quad(self._cross(index)), cross.matrix_shape

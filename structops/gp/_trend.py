@@ -4,6 +4,7 @@ The usual formulas reach them as a difference of terms that have the size of the
 which is vast for a line through the year 2000. See section 2.7 of Rasmussen and Williams (2006).
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -18,6 +19,10 @@ from structops.linalg._markov.latent import latent
 from structops.linalg._report import Report
 from structops.linalg._thin import split_thin
 from structops.operators._base import Operator, transpose
+from structops.operators._matrices.dense import Dense
+from structops.operators._matrices.kernel import Kernel
+
+Apply = Callable[[Operator], Array]
 
 
 class Trend(NamedTuple):
@@ -55,17 +60,40 @@ class Trend(NamedTuple):
 
     def variances(self, prior: Float[Array, " m"]) -> Float[Array, " m"]:
         """Those of a series without its trend, plus what the trend's weights leave uncertain."""
-        fast, rest = self.fast, self.rest
-        base: Any = fast.base
-        _, own, status = latent(base, rest)
-        unmet = (self.features - transpose(rest)._matmul(fast.left)).T
-        added = self.scales @ (unmet * fast.capacitance.solve(unmet))
-        found = own + added, fast.report.then(Report.exact(status, own.dtype))
+        (_, own, status), unmet = latent(self._series, self.rest), self._unmet
+        added = self.scales @ (unmet * self.fast.capacitance.solve(unmet))
 
         def densely(backup: Any, cross: Operator, prior: Array) -> Any:
             forms = backup.quadratic(cross._dense().astype(prior.dtype), False, False)
             return prior - forms.inv_quad, forms.report
 
-        if self.factor is not fast:
-            found = self.factor._or_else(*found, densely, self.cross, prior)
+        return self._checked(own + added, status, densely, self.cross, prior)
+
+    def covariances(self, prior: Operator, apply: Apply) -> Float[Array, "m k"]:
+        """The same for the whole matrix, times the `x` by which `apply` multiplies."""
+        rest, unmet = self.rest, self._unmet
+        explained, _, status = latent(self._series, rest, apply(rest))
+        own = apply(Kernel._of(rest.k, rest._y)) - explained
+        weights = self.scales[:, None] * self.fast.capacitance.solve(apply(Dense(unmet)))
+
+        def densely(backup: Any, cross: Operator, b: Array, prior: Array) -> Any:
+            x, report = backup.solve(b, False)
+            return prior - transpose(cross)._matmul(x), report
+
+        given = self.cross, apply(self.cross), apply(prior)
+        return self._checked(own + unmet.T @ weights, status, densely, *given)
+
+    @property
+    def _series(self) -> Any:
+        return self.fast.base
+
+    @property
+    def _unmet(self) -> Float[Array, "r m"]:
+        """What the series alone would fail to predict of the features."""
+        return (self.features - transpose(self.rest)._matmul(self.fast.left)).T
+
+    def _checked(self, value: Array, status: Array, densely: Any, *args: Any) -> Array:
+        found = value, self.fast.report.then(Report.exact(status, value.dtype))
+        if self.factor is not self.fast:
+            found = self.factor._or_else(*found, densely, *args)
         return checked(*found, True)

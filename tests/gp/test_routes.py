@@ -141,6 +141,21 @@ def test_a_series_with_little_noise_keeps_its_digits_in_float32(kind, rng):
     assert np.linalg.norm(residual) < 2e-3 * np.linalg.norm(y)
 
 
+@full
+def test_the_covariance_of_a_series_loses_no_digits_to_its_trend(rng):
+    t, new = (rng.uniform(2000, 2020, size).astype("f") for size in (300, 12))
+    (k, formula), y = oracle.TREND, np.sin(t)
+
+    @jax.jit
+    def results():
+        op = so.GaussianProcess(k, t, 0.01).condition(y).covariance(new)
+        return op.to_dense(), op @ jnp.eye(len(new))
+
+    want = oracle.exact(formula, t, 0.01, y, new)
+    for found in results():
+        assert_allclose(np.asarray(found), want.covariance, atol=1e-3 * want.variance.min())
+
+
 @pytest.mark.parametrize("method", ["mean", pytest.param("variance", marks=full)])
 def test_export_with_a_symbolic_number_of_new_points(method, rng):
     x, y = rng.normal(size=(2, 9, 2)).astype("f"), rng.normal(size=9).astype("f")
