@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from structops._core.arrays import as_float, broadcast_batches, result_dtype
+from structops._core.unchecked import unchecked
 from structops.linalg._compile import compiled
 from structops.linalg._factors.base import Factor, constant
 from structops.linalg._krylov.exact import exact
@@ -165,7 +166,8 @@ def _on_columns(task: Any, f: Factorization, b: Array, measure: bool) -> tuple[A
         iterates = getattr(factor, "is_iterative", False)
         if measure and (not iterates or factor.is_direct_for(columns.shape[1])):
             op, x, fixed = constant((op, x, columns))
-            residuals = relative_norm(fixed - exact(op)._matmul(x), fixed)
+            product = unchecked(exact(op)._matmul)(x)  # A failure is the report's to raise.
+            residuals = relative_norm(fixed - product, fixed)
             report = report._replace(residual=jnp.max(residuals, initial=0))
         report = report.after(first_failure((non_finite(columns), Status.NON_FINITE)))
         return _settle(result, report, dtype)

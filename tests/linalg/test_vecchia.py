@@ -196,6 +196,19 @@ def test_singular_indefinite_and_non_finite(rng):
             so.logdet(near(bad))
     with pytest.raises(RuntimeError, match="no samples"):
         near(-a).sample(jax.random.key(0))
+    with pytest.raises(RuntimeError, match="no such approximation"):
+        near(a - 0.1 * np.eye(8)).to_dense()
+
+
+@pytest.mark.full(optimized=False)
+def test_products_of_an_indefinite_matrix_fail_but_a_solve_may_report():
+    x, ones = np.linspace(0, 1, 8)[:, None], jnp.ones(8)
+    op = so.vecchia(so.psd(matern(x, noise=-0.1).astype("f")), so.neighbors(x, 3))
+    for task in lambda op: op @ ones, lambda op: op.diagonal():
+        with pytest.raises(RuntimeError, match="no such approximation"):
+            task(op)
+        assert np.isnan(jax.jit(so.unchecked(task))(op)).all()
+    assert not so.solve(op, ones, throw=False, return_info=True)[1].converged
 
 
 def test_a_scale_keeps_the_structure_and_a_diagonal_takes_the_general_methods(rng):

@@ -31,6 +31,10 @@ _NO_SAMPLES = (
     "The operator is not positive semidefinite, or is non-finite, so it has no samples. Check the "
     "data and the parameters, add to the diagonal, or use float64."
 )
+_INDEFINITE = (
+    "The operator in so.vecchia is not positive semidefinite, so it has no such approximation. "
+    "Check the parameters, add to the diagonal, or use float64."
+)
 
 
 class Conditioned(Structure):
@@ -88,14 +92,20 @@ class Vecchia(Structure):
         """The same matrix, with its weights computed."""
         return _store(self)
 
+    def _checked(self) -> Covariance:
+        """The same for products, which unlike a solve have no report to show a failure in."""
+        stored = self._stored()
+        variances = guarded(stored.variances, stored.variances < 0, _INDEFINITE)
+        return Covariance(stored.innovations, variances)
+
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return self._stored()._matmul(x.astype(promoted(x.dtype, jnp.float32))).astype(x.dtype)
+        return self._checked()._matmul(x.astype(promoted(x.dtype, jnp.float32))).astype(x.dtype)
 
     def _dense(self) -> Float[Array, "n n"]:
-        return self._stored()._dense()
+        return self._checked()._dense()
 
     def _diagonal(self) -> Float[Array, " n"]:
-        return self._stored()._diagonal()
+        return self._checked()._diagonal()
 
     def _transpose(self) -> Operator:
         return self
