@@ -16,6 +16,7 @@ from structops.gp._posterior import Posterior
 from structops.linalg._api import factorize, inv_quad_logdet
 from structops.linalg._compile import compiled
 from structops.linalg._neighbors.graph import Neighbors
+from structops.linalg._report import nan_if_failed
 from structops.linalg._solvers import Solver
 from structops.operators._base import Operator
 from structops.ragged._ragged import Ragged
@@ -145,6 +146,7 @@ def _samples(model: Model, keys: Any, batch: Any, count: int) -> Float[Array, "*
         else:
             noise = model.noise if model.mask is None else jnp.where(model.mask, model.noise, 1)
             draws = prior_draws(model, model.points, noise, key, count)
-        return model.observed(model.mean_at(model.points)[:, None] + draws)
+        draws = model.observed(model.mean_at(model.points)[:, None] + draws)
+        return nan_if_failed(draws, jnp.isnan(draws).astype(int))  # Or a sum's gradient is finite.
 
     return over_batches(one, (model, model.batch), (keys, batch))

@@ -171,6 +171,12 @@ REVERSED = {
     "band": lambda w: so.solve(band(w), ONES),
     "logdet of a band": lambda w: so.logdet(band(w)),
     "cholesky of a band": lambda w: so.cholesky(band(w)) @ ONES,
+    "root of a diagonal": lambda w: so.sqrt(so.Diagonal(-w * ONES)) @ ONES,
+    "cholesky of a diagonal": lambda w: so.cholesky(so.Diagonal(-w * ONES)) @ ONES,
+    "logdet of zeros": lambda w: so.logdet(so.Diagonal((w - 1) * ONES)),
+    "prior sample": lambda w: so.GaussianProcess(
+        so.kernels.Linear(w), ONES, -jax.lax.stop_gradient(w), mean=w
+    ).sample(jax.random.key(0)),
 }
 
 

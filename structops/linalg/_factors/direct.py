@@ -66,7 +66,8 @@ class DiagonalFactor(Factor):
 
     @property
     def divisor(self) -> Float[Array, "*n"]:
-        return jnp.where(self.d == 0, 1, self.d)
+        """With 1 for 0. It is a sum, so that a failure's gradient of NaN reaches `d`."""
+        return self.d + (self.d == 0).astype(self.d.dtype)
 
     def method(self) -> Method:
         return Method("diagonal", self.size)

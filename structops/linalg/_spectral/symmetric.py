@@ -72,8 +72,11 @@ def root_status(values: Float[Array, "..."], size: int) -> Int[Array, ""]:
 
 
 def clipped_sqrt(x: Array) -> Array:
-    """The root of the positive part of `x`, whose slope at 0 counts as 0."""
-    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+    """The root of the positive part of `x`, whose slope at 0 counts as 0.
+
+    A gradient of NaN, as from a failed check, passes through `x - x` as it would not through 0.
+    """
+    return jnp.where(x <= 0, x - x, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
 
 def reciprocal(x: Array, least: Any = 0) -> Array:
