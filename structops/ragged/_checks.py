@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def operation(fn: _Function) -> _Function:
-    """An entry point that runs none of a user's code, on any mesh and by the usual promotion."""
+    """An entry point that takes arrays on any mesh, and combines them by the usual promotion."""
     return on_any_mesh(usual_promotion()(fn))
 
 

@@ -93,7 +93,9 @@ CASES = {
     "mean": lambda w, y: ragged.mean(segments(w * y)),
     "vmap over a batch": lambda w, a, b: jax.vmap(so.solve)(so.Dense(w * a), b),
     "batched solve": lambda w, a, b: so.solve(so.Dense(a).add_diagonal(w), b[..., None]),
-    "batched products": lambda w, a, b: (so.Dense(a) * w).matvec(b) + so.Dense(a)[1] @ b.sum(0),
+    "batched products": lambda w, a, b: (
+        (so.Dense(a) * w).matvec(b) + (so.Dense(a)[1] @ b.sum(0))[None]
+    ),
     "kept": lambda w, a, b: so.factorize(w * a).solve(b[..., None]) + so.sqrt(a) @ b[..., None],
     "kernel": lambda w, x, y: (rbf(w, x) @ y, rbf(w, x).to_dense(), rbf(w, x).logsumexp(1, y)),
     "cg": lambda w, x, y: likelihood(rbf(w, x), y, key=jax.random.key(0), **CG),
@@ -135,7 +137,7 @@ def _compare(name, compiles):
 
     def total(*args):
         found = fn(*args)
-        return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(found)), found
+        return sum(jnp.sum(leaf**2, dtype=float) for leaf in jax.tree.leaves(found)), found
 
     call = jax.jit(jax.value_and_grad(total, has_aux=True)) if compiles else fn
     expected = call(1.3, *map(jnp.asarray, args))

@@ -126,11 +126,13 @@ def test_a_check_in_a_kernel_function_which_is_traced_at_lowering():
 
 
 def toeplitz(w, bad):
-    return so.psd(so.Toeplitz(w * jnp.array([2.0, 1.0 + 3 * bad, 0.0])))
+    return so.psd(so.Toeplitz(w * jnp.float32([2, 1 + 3 * bad, 0])))
 
 
 def kernel(w, bad):
-    return so.Kernel(so.kernels.Matern32(w), jnp.arange(3.0)).add_diagonal(0.1 - 2 * bad)
+    return so.Kernel(so.kernels.Matern32(w), jnp.arange(3.0)).add_diagonal(
+        0.1 - jnp.float32(2 * bad)
+    )
 
 
 ONES = np.ones(3, np.float32)
@@ -144,12 +146,14 @@ FAILURES = {
     "solve": lambda w, bad: so.solve(toeplitz(w, bad), ONES),
     "cg": lambda w, bad: so.solve(toeplitz(w, bad), ONES, solver=so.CG()),
     "likelihood": lambda w, bad: jnp.stack(so.inv_quad_logdet(kernel(w, bad), ONES)),
-    "inv": lambda w, bad: so.inv(so.Diagonal(w * ONES * (1 - bad))).diagonal(),
+    "inv": lambda w, bad: so.inv(so.Diagonal(w * ONES * jnp.float32(1 - bad))).diagonal(),
     "lazy inv": lambda w, bad: so.inv(toeplitz(w, bad)) @ ONES,
     "sqrt": lambda w, bad: so.sqrt(toeplitz(w, bad)) @ ONES,
-    "sqrt of a diagonal": lambda w, bad: so.sqrt(so.Diagonal(w * ONES - 2 * bad)) @ ONES,
+    "sqrt of a diagonal": lambda w, bad: (
+        so.sqrt(so.Diagonal(w * ONES - jnp.float32(2 * bad))) @ ONES
+    ),
     "cholesky": lambda w, bad: so.cholesky(kernel(w, bad)) @ ONES,
-    "eigh": lambda w, bad: so.eigh(jnp.array([[w, 1.0 + bad], [1.0, 3.0]]))[0],
+    "eigh": lambda w, bad: so.eigh(jnp.array([[w, jnp.float32(1 + bad)], [1.0, 3.0]]))[0],
 }
 CHEAP = ("entry", "rows of an identity", "member of a repeat")
 

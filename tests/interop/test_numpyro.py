@@ -46,7 +46,8 @@ def test_nuts_finds_the_posterior_of_a_lengthscale(rng):
         numpyro.sample("y", so.interop.to_numpyro(op), obs=y)
 
     mcmc = MCMC(NUTS(model), num_warmup=150, num_samples=600, progress_bar=False)
-    mcmc.run(jax.random.key(0))
+    with jax.numpy_dtype_promotion("standard"):  # NumPyro's sampler needs it.
+        mcmc.run(jax.random.key(0))
     draws = np.asarray(mcmc.get_samples()["log_scale"])
 
     grid = np.linspace(-3, 3, 200)

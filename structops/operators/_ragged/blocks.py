@@ -164,7 +164,7 @@ def tile_entries(tile: Tile, shared: Any, of_rows: Any, ys: Any) -> Float[Array,
         for k, scale, x, y in zip(ks, scales, xs, ys, strict=True)
     )
     if shift is not None:
-        entries += jnp.where(tile.rows[:, None] == tile.columns, shift[:, None], 0)
+        entries += jnp.where(tile.rows[:, None] == tile.columns[None], shift[:, None], 0)
     return jnp.where(tile.mask, entries, 0)
 
 

@@ -13,12 +13,11 @@ from jaxtyping import Array, Float
 
 from structops import ragged
 from structops._core.arrays import as_axis, as_float, is_traced, result_dtype
-from structops._core.meshes import on_any_mesh
 from structops.kernels._markov.model import is_markov
 from structops.operators._base import Operator, Symmetry, symmetry, transpose, with_symmetry
 from structops.operators._batching.repeat import BatchAxis
 from structops.operators._ragged.blocks import RaggedBlocks
-from structops.ragged._checks import to_jax
+from structops.ragged._checks import operation, to_jax
 from structops.ragged._layout import compare, lookup
 from structops.ragged._ragged import Ragged, expect_ragged
 from structops.ragged._segments import longest
@@ -125,7 +124,7 @@ class RaggedKernel(BatchAxis):
         what = f"For {action}, the members must be square: x and y"
         return op.replace(rows=op.rows._matched(op.columns, what), columns=None)
 
-    @on_any_mesh
+    @operation
     def __matmul__(self, other: Any) -> Ragged:
         op = self._one
         columns, x = flat_columns(op.layouts[1], other, "The right operand of @")
@@ -133,7 +132,7 @@ class RaggedKernel(BatchAxis):
         product = op._matmul(x.astype(result_dtype(op, x)))
         return op.rows._with(product.reshape(len(product), *other.values.shape[1:]))
 
-    @on_any_mesh
+    @operation
     def __rmatmul__(self, other: Any) -> Ragged:
         if not isinstance(other, Ragged) or other.values.ndim != 1:
             raise TypeError(
@@ -151,18 +150,18 @@ class RaggedKernel(BatchAxis):
         """The transpose of each member."""
         return type(self)(transpose(self._one))  # type: ignore[arg-type]
 
-    @on_any_mesh
+    @operation
     def diagonal(self) -> Any:
         """The diagonal of each member, which must be square, as a `Ragged`."""
         op = self._square("diagonal")
         return op.rows._with(op._diagonal())
 
-    @on_any_mesh
+    @operation
     def trace(self) -> Float[Array, " segments"]:
         """The sum of each member's diagonal."""
         return ragged.sum(self.diagonal())
 
-    @on_any_mesh
+    @operation
     def sum(self, axis: Any = None) -> Any:
         """The sums over a matrix axis, as a `Ragged`; over both, or all, as an array."""
         listed = range(3) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
@@ -174,7 +173,7 @@ class RaggedKernel(BatchAxis):
         sums = op @ columns._replace(values=jnp.ones(columns.capacity, op.dtype))
         return sums if len(axes) == 1 else ragged.sum(sums).sum(0 if 0 in axes else ())
 
-    @on_any_mesh
+    @operation
     def add_diagonal(self, value: Any) -> "RaggedKernel":
         """Each member plus a diagonal: a scalar, a `Ragged` of scalars, or `(num_segments, 1)`."""
         op = self._square("add_diagonal")
@@ -192,7 +191,7 @@ class RaggedKernel(BatchAxis):
             shift = lookup(shift[:, 0], op.rows.segment_ids) if shift.ndim == 2 else shift
         return type(self)(op.shifted(jnp.where(op.rows.slot_mask, shift, 0)))
 
-    @on_any_mesh
+    @operation
     def __add__(self, other: Any) -> "RaggedKernel":
         if not isinstance(other, RaggedKernel):
             raise TypeError(
@@ -229,7 +228,7 @@ class RaggedKernel(BatchAxis):
     def __truediv__(self, other: Any) -> "RaggedKernel":
         return self * (1 / _as_scalar(other))
 
-    @on_any_mesh
+    @operation
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, tuple) and key:
             return self[key[0]][key[1:]]
