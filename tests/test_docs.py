@@ -33,6 +33,8 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.setitem(sys.modules, "__main__", script)
     text = page.read_text()
     for block in BLOCK.finditer(text):
+        if "import nnx" in block[1]:  # A new JAX can be ahead of NNX.
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
         lines_before = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], str(page), "exec"), vars(script))
 
