@@ -64,7 +64,9 @@ class Elementwise(Slots):
         if op in _COMPARISONS and _out_of_range(other, self.dtype):
             # Every element lies on the same side of such a number as 0 does.
             return self._with(jnp.full_like(self.values, op(0, np.asarray(other).item()), bool))
-        return self._with(op(self._filled(1), other[None] if np.ndim(other) else other))
+        if isinstance(other, jax.Array | np.ndarray) and other.ndim:
+            other = other[None]
+        return self._with(op(self._filled(1), other))
 
     __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
     __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)

@@ -15,6 +15,8 @@ RECIPES = dict(zip(re.findall(r"^## (.*)", PAGE.read_text(), re.MULTILINE), BLOC
 @pytest.mark.usefixtures("quick_compile")
 @pytest.mark.parametrize("title", RECIPES)
 def test_recipe(title):
+    if "NNX" in title:  # A new JAX can be ahead of it.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     found = {"__name__": "recipe"}
     exec(SHARED + RECIPES[title], found)
     truth = np.sin(found["new"])
