@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from structops.data._arrays import as_numpy, is_numeric, narrow
+from structops.data._collating.arrays import as_numpy, is_numeric, narrow
+from structops.data._collating.paths import describe, dotted
 from structops.data._errors import explain, left_out, stopped_early
-from structops.data._paths import describe, dotted
 from structops.data._schedule import Members, sample_rng
 from structops.ragged._packing import Allocator
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from structops.data._checks import accepts, as_integer
-from structops.data._collate import collate as default_collate
+from structops.data._collating.collate import collate as default_collate
 from structops.data._job import Batch, Job, Task, listed
 from structops.data._lengths import Budget
 from structops.data._sampler import Sampled

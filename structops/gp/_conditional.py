@@ -18,10 +18,10 @@ from structops.linalg._krylov.exact import exact
 from structops.linalg._markov.forms import has_forms
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report
-from structops.linalg._rules.dispatch import TABLE, Made, Rule
-from structops.linalg._rules.general import LARGEST_PART
+from structops.linalg._routing.dispatch import TABLE, Made, Rule
+from structops.linalg._routing.general import LARGEST_PART
+from structops.linalg._routing.view import View
 from structops.linalg._spectral.symmetric import Eigen, known_root, root_status
-from structops.linalg._view import View
 from structops.operators._base import Operator, Symmetry, transpose
 from structops.operators._indexing.selection import Selection, are_equal, map_chunks
 from structops.operators._matrices.dense import Dense

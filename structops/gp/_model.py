@@ -18,9 +18,9 @@ from structops.linalg._markov.factor import total_state
 from structops.linalg._neighbors.graph import Neighbors
 from structops.linalg._neighbors.vecchia import vecchia
 from structops.linalg._plan import Plan
+from structops.linalg._routing.thin import Thin, split_thin
 from structops.linalg._rules.markov import serves
 from structops.linalg._solvers import Solver
-from structops.linalg._thin import Thin, split_thin
 from structops.operators._base import Operator, Symmetry
 from structops.operators._matrices.kernel import Kernel
 from structops.operators._ragged.blocks import RaggedBlocks

@@ -17,7 +17,7 @@ from structops.linalg._factors.fallback import FallbackFactor
 from structops.linalg._factors.woodbury import WoodburyFactor
 from structops.linalg._markov.latent import latent
 from structops.linalg._report import Report
-from structops.linalg._thin import split_thin
+from structops.linalg._routing.thin import split_thin
 from structops.operators._base import Operator, transpose
 from structops.operators._matrices.dense import Dense
 from structops.operators._matrices.kernel import Kernel

@@ -13,8 +13,8 @@ from structops.linalg import _lapack
 from structops.linalg._api import solve
 from structops.linalg._factors.base import constant
 from structops.linalg._functions import cholesky
+from structops.linalg._routing.thin import as_thin
 from structops.linalg._spectral.symmetric import clipped_sqrt
-from structops.linalg._thin import as_thin
 
 
 def posterior_root(model: Model, new: Points) -> Float[Array, "m r"] | None:

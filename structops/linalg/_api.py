@@ -13,7 +13,7 @@ from structops.linalg._compile import compiled
 from structops.linalg._factorization import Factorization, finish, right_side
 from structops.linalg._plan import Plan
 from structops.linalg._report import Info, Report
-from structops.linalg._rules import dispatch
+from structops.linalg._routing import dispatch
 from structops.linalg._solvers import Solver
 from structops.operators._algebra import check_square
 from structops.operators._base import Operator

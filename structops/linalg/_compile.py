@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 
 from structops._core.arrays import own_settings
-from structops.linalg._rules.dispatch import TABLE
+from structops.linalg._routing.dispatch import TABLE
 from structops.operators._composites.product import Product
 from structops.operators._sharding.devices import on_devices
 

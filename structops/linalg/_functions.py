@@ -9,14 +9,14 @@ from structops.linalg._api import Options, Square, as_square, check_options
 from structops.linalg._compile import compiled
 from structops.linalg._factorization import finish
 from structops.linalg._factors.base import constant
-from structops.linalg._factors.segments import check_longest
 from structops.linalg._plan import Plan
 from structops.linalg._ragged import check_direct, each_report
 from structops.linalg._report import Info, Report
-from structops.linalg._rules import dispatch
-from structops.linalg._rules.dispatch import Made
+from structops.linalg._routing import dispatch
+from structops.linalg._routing.dispatch import Made
+from structops.linalg._segments.factor import check_longest
+from structops.linalg._segments.spectra import SegmentCholesky, SegmentInverse, SegmentSqrt
 from structops.linalg._solvers import CG, Solver, _positive
-from structops.linalg._spectral.segments import SegmentCholesky, SegmentInverse, SegmentSqrt
 from structops.operators._base import Operator
 from structops.operators._ragged.function import RaggedFunction, SegmentFunction
 from structops.operators._ragged.kernel import RaggedKernel

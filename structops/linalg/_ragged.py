@@ -10,10 +10,10 @@ from structops._core.arrays import result_dtype
 from structops.linalg._compile import compiled
 from structops.linalg._factorization import Factorization, finish
 from structops.linalg._factors.base import constant
-from structops.linalg._factors.segments import RaggedFactor
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report, nan_if_failed
-from structops.linalg._rules import dispatch
+from structops.linalg._routing import dispatch
+from structops.linalg._segments.factor import RaggedFactor
 from structops.linalg._solvers import Direct, Solver
 from structops.operators._ragged.blocks import RaggedBlocks
 from structops.operators._ragged.kernel import RaggedKernel, flat_columns

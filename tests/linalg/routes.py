@@ -16,8 +16,8 @@ from scipy.spatial.distance import cdist
 
 import structops as so
 from structops.linalg._plan import CROSSOVER
-from structops.linalg._rules.general import FALLBACK_SIZE
-from structops.linalg._view import WOODBURY_SIZE
+from structops.linalg._routing.general import FALLBACK_SIZE
+from structops.linalg._routing.view import WOODBURY_SIZE
 from tests.linalg.series import KERNELS, matrix
 
 

@@ -19,7 +19,7 @@ import cloudpickle
 import equinox as eqx
 import jax
 
-from structops.data._samples import UNREGISTERED
+from structops.data._collating.samples import UNREGISTERED
 from structops.data._transport.memory import map_block
 from structops.data._transport.sharing import Sharer, Store
 

@@ -29,7 +29,7 @@ from structops.linalg._factors.capacitance import Capacitance, trusted_growth
 from structops.linalg._factors.direct import DiagonalFactor, probe, rounding_level
 from structops.linalg._krylov.tolerance import Tolerance, relative_norm
 from structops.linalg._report import Report, Status, first_failure, non_finite
-from structops.linalg._thin import Outer
+from structops.linalg._routing.thin import Outer
 from structops.operators._base import Operator
 
 _MAX_REFINEMENTS = 4

@@ -18,7 +18,6 @@ from structops.linalg._doubt import error_bar
 from structops.linalg._factors.base import Implicit, Method, Quadratic, constant
 from structops.linalg._factors.direct import by_cholesky, probe
 from structops.linalg._factors.fallback import if_needed
-from structops.linalg._factors.segments import by_segments
 from structops.linalg._krylov.tolerance import Tolerance, relative_norm
 from structops.linalg._markov.filter import (
     Series,
@@ -30,6 +29,7 @@ from structops.linalg._markov.filter import (
     run_filter,
 )
 from structops.linalg._report import Report, Status, first_failure
+from structops.linalg._segments.factor import by_segments
 from structops.operators._base import Operator
 from structops.operators._composites.scaled import diagonal_values, unscale, unscaled
 from structops.operators._composites.sum import split_diagonal, total

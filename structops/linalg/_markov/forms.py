@@ -18,7 +18,7 @@ from structops.linalg._markov.cross import cross_forms
 from structops.linalg._markov.factor import MarkovFactor, total_state
 from structops.linalg._markov.segments import FilteredSegments
 from structops.linalg._report import Report
-from structops.linalg._thin import split_thin
+from structops.linalg._routing.thin import split_thin
 from structops.operators._base import Operator, transpose
 from structops.operators._composites.scaled import unscaled
 from structops.operators._matrices.diagonal import Identity

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from structops.linalg._factors.base import Method, constant
-from structops.linalg._factors.segments import RaggedFactor, SegmentFactor
 from structops.linalg._markov.cross import cross_forms
 from structops.linalg._markov.factor import (
     MarkovFactor,
@@ -17,6 +16,7 @@ from structops.linalg._markov.factor import (
 from structops.linalg._memory import can_reserve
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report, Status
+from structops.linalg._segments.factor import RaggedFactor, SegmentFactor
 from structops.operators._ragged.blocks import RaggedBlocks
 from structops.ragged._segments import longest
 

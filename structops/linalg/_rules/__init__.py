@@ -1,1 +1,1 @@
-"""How each structure is solved, inverted and decomposed: one structure a file, and one table."""
+"""How each structure is solved, inverted and decomposed: one structure a file."""

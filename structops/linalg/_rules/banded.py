@@ -3,8 +3,9 @@
 from structops.linalg._factors.base import Factor
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report
-from structops.linalg._rules import dispatch, general
-from structops.linalg._rules.dispatch import Made, Rule
+from structops.linalg._routing import dispatch, general
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.view import View
 from structops.linalg._sparse.band import (
     BandCholeskyFactor,
     BandTriangleFactor,
@@ -12,7 +13,6 @@ from structops.linalg._sparse.band import (
     band_cholesky,
     reach,
 )
-from structops.linalg._view import View
 from structops.operators._base import Operator
 from structops.operators._composites.product import Product
 

@@ -12,11 +12,11 @@ from structops.linalg._factors.base import Factor
 from structops.linalg._factors.composite import BlockFactor
 from structops.linalg._factors.padded import PaddedFactor, padded_blocks
 from structops.linalg._plan import CROSSOVER, Plan
-from structops.linalg._rules import dispatch, general
-from structops.linalg._rules.dispatch import Made, Rule
+from structops.linalg._routing import dispatch, general
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.view import View
 from structops.linalg._solvers import Direct
 from structops.linalg._spectral.symmetric import Spectrum
-from structops.linalg._view import View
 from structops.operators._base import Operator, at_least, symmetry
 from structops.operators._batching.members import Members
 from structops.operators._batching.repeat import as_repeat

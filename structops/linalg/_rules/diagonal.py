@@ -4,10 +4,10 @@ from structops.linalg._factors.base import Factor
 from structops.linalg._factors.direct import DiagonalFactor, divisor_status
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report
-from structops.linalg._rules import general
-from structops.linalg._rules.dispatch import Made, Rule
+from structops.linalg._routing import general
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.view import View
 from structops.linalg._spectral.symmetric import Spectrum, clipped_sqrt, root_status
-from structops.linalg._view import View
 from structops.operators._base import symmetry, with_symmetry
 from structops.operators._composites.scaled import diagonal_operator, diagonal_values
 from structops.operators._matrices.diagonal import Identity

@@ -8,12 +8,12 @@ from structops._core.tiles import Bound
 from structops.linalg._factors.base import Factor
 from structops.linalg._factors.fallback import Backup, FallbackFactor
 from structops.linalg._plan import Plan
-from structops.linalg._rules import general
-from structops.linalg._rules.dispatch import Rule
+from structops.linalg._routing import general
+from structops.linalg._routing.dispatch import Rule
+from structops.linalg._routing.view import WOODBURY_SIZE, View, read
 from structops.linalg._sparse.designs import Effect
 from structops.linalg._sparse.effects import EffectsFactor
 from structops.linalg._sparse.kinds import is_effect
-from structops.linalg._view import WOODBURY_SIZE, View, read
 from structops.operators._base import Operator
 from structops.operators._composites.scaled import diagonal_values
 

@@ -10,11 +10,11 @@ from structops.linalg._factors.base import Factor
 from structops.linalg._factors.inverse import InverseFactor
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report
-from structops.linalg._rules import dispatch, general
-from structops.linalg._rules.dispatch import Made, Rule
+from structops.linalg._routing import dispatch, general
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.view import View
 from structops.linalg._spectral.root import RootFactor
 from structops.linalg._spectral.symmetric import Spectrum, clipped_sqrt
-from structops.linalg._view import View
 from structops.operators._base import Symmetry, at_least
 
 

@@ -9,10 +9,11 @@ from structops.linalg._factors.composite import TransposedFactor
 from structops.linalg._factors.direct import DiagonalFactor, SingularFactor, quotient
 from structops.linalg._factors.schur import Grid, SchurFactor
 from structops.linalg._plan import CROSSOVER, Plan
-from structops.linalg._rules import dispatch, general, triangular
-from structops.linalg._rules.dispatch import Made, Rule
-from structops.linalg._thin import as_thin
-from structops.linalg._view import View
+from structops.linalg._routing import dispatch, general
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.thin import as_thin
+from structops.linalg._routing.view import View
+from structops.linalg._rules import triangular
 from structops.operators._base import Operator, Symmetry, at_least, transpose
 from structops.operators._composites.scaled import diagonal_operator, diagonal_values, is_diagonal
 from structops.operators._matrices.dense import Dense

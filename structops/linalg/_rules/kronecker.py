@@ -19,8 +19,9 @@ from structops.linalg._factors.kronecker_sum import (
 )
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report
-from structops.linalg._rules import dispatch, general
-from structops.linalg._rules.dispatch import Made, Rule
+from structops.linalg._routing import dispatch, general
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.view import View, read
 from structops.linalg._spectral.root import SpectralRoot
 from structops.linalg._spectral.symmetric import (
     Eigen,
@@ -29,7 +30,6 @@ from structops.linalg._spectral.symmetric import (
     reciprocal,
     root_status,
 )
-from structops.linalg._view import View, read
 from structops.operators import _simplify
 from structops.operators._base import Operator, symmetry, with_symmetry
 from structops.operators._composites.kronecker import Kronecker

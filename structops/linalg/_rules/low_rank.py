@@ -6,13 +6,14 @@ from structops.linalg._markov.factor import MarkovFactor
 from structops.linalg._markov.trend import TrendFactor
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report
-from structops.linalg._rules import dispatch, general, triangular
-from structops.linalg._rules.dispatch import Made, Rule
+from structops.linalg._routing import dispatch, general
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.thin import Outer, side_by_side
+from structops.linalg._routing.view import WOODBURY_SIZE, View
+from structops.linalg._rules import triangular
 from structops.linalg._spectral.low_rank import low_rank_root, low_rank_spectrum
 from structops.linalg._spectral.root import SpectralRoot, StructuredRoot
 from structops.linalg._spectral.symmetric import Spectrum, root_status
-from structops.linalg._thin import Outer, side_by_side
-from structops.linalg._view import WOODBURY_SIZE, View
 from structops.operators._base import Symmetry, at_least, with_symmetry
 from structops.operators._composites.scaled import is_diagonal
 

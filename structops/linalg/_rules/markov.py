@@ -8,9 +8,10 @@ from structops.linalg._markov.factor import MarkovFactor, kernels_of, total_stat
 from structops.linalg._markov.root import RootFactor, filter_root
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report, Status, first_failure
-from structops.linalg._rules import general, kronecker
-from structops.linalg._rules.dispatch import Made, Rule
-from structops.linalg._view import View
+from structops.linalg._routing import general
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.view import View
+from structops.linalg._rules import kronecker
 from structops.operators._base import Operator
 from structops.operators._ragged.blocks import RaggedBlocks
 from structops.ragged._segments import longest

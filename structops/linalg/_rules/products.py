@@ -6,10 +6,10 @@ from structops.linalg._factors.base import Factor
 from structops.linalg._factors.composite import ProductFactor, TransposedFactor
 from structops.linalg._factors.direct import TriangularFactor
 from structops.linalg._plan import Plan
-from structops.linalg._rules import dispatch
-from structops.linalg._rules.dispatch import Rule
+from structops.linalg._routing import dispatch
+from structops.linalg._routing.dispatch import Rule
+from structops.linalg._routing.view import View
 from structops.linalg._solvers import Cholesky
-from structops.linalg._view import View
 from structops.operators._base import Operator, transpose
 from structops.operators._composites.transposed import Transposed
 from structops.operators._matrices.triangular import Triangular

@@ -5,16 +5,17 @@ from jaxtyping import Array, Int
 
 from structops._core.arrays import TooLargeError
 from structops.linalg._factors.direct import divisor_status
-from structops.linalg._factors.segments import RaggedFactor, SegmentFactor, check_longest
 from structops.linalg._markov.segments import FilteredSegments
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report, Status, first_failure, non_finite
-from structops.linalg._rules import general, markov
-from structops.linalg._rules.dispatch import Made, Rule
+from structops.linalg._routing import general
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.view import View
+from structops.linalg._rules import markov
+from structops.linalg._segments.factor import RaggedFactor, SegmentFactor, check_longest
+from structops.linalg._segments.spectra import SegmentCholesky, SegmentRoot, segment_spectra
 from structops.linalg._spectral.root import StructuredRoot
-from structops.linalg._spectral.segments import SegmentCholesky, SegmentRoot, segment_spectra
 from structops.linalg._spectral.symmetric import Spectrum, root_status
-from structops.linalg._view import View
 from structops.operators._base import symmetry, with_symmetry
 from structops.operators._composites.scaled import diagonal_values
 from structops.operators._ragged.function import Blocks

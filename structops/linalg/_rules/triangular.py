@@ -10,17 +10,17 @@ from structops.linalg._factors.schur import Grid
 from structops.linalg._krylov.factors import _is_asymmetric
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report, Status, first_failure
-from structops.linalg._rules import dispatch
-from structops.linalg._rules.dispatch import Made, Rule
+from structops.linalg._routing import dispatch
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.thin import Outer
+from structops.linalg._routing.view import View
 from structops.linalg._solvers import Cholesky
-from structops.linalg._thin import Outer
 from structops.linalg._triangular.grid import TriangularGrid, TriangularGridFactor
 from structops.linalg._triangular.low_rank import (
     SemiseparableFactor,
     are_positive,
     low_rank_cholesky,
 )
-from structops.linalg._view import View
 from structops.operators import _simplify
 from structops.operators._base import Operator, Symmetry, at_least, transpose
 from structops.operators._composites.scaled import is_diagonal

@@ -10,9 +10,9 @@ from structops.linalg._neighbors.conditionals import errors
 from structops.linalg._neighbors.vecchia import Conditioned, Covariance, Precision, Vecchia
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report
-from structops.linalg._rules import general
-from structops.linalg._rules.dispatch import Made, Rule
-from structops.linalg._view import View
+from structops.linalg._routing import general
+from structops.linalg._routing.dispatch import Made, Rule
+from structops.linalg._routing.view import View
 from structops.operators._base import symmetry, with_symmetry
 from structops.operators._composites.scaled import Scaled
 from structops.operators._composites.sum import Sum

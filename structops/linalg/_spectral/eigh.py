@@ -16,10 +16,10 @@ from structops.linalg._krylov.lobpcg import Settings, largest_eigenpairs, span_w
 from structops.linalg._plan import Plan
 from structops.linalg._ragged import each_report
 from structops.linalg._report import Info, Report, Status, first_failure, nan_if_failed, non_finite
-from structops.linalg._rules import dispatch
+from structops.linalg._routing import dispatch
 from structops.linalg._rules.ragged import check_vectors
+from structops.linalg._segments.spectra import segment_spectra
 from structops.linalg._solvers import _positive
-from structops.linalg._spectral.segments import segment_spectra
 from structops.operators._base import Operator
 from structops.operators._matrices.dense import Dense
 from structops.operators._ragged.function import Blocks, RaggedFunction

@@ -12,6 +12,7 @@ from structops.linalg._factors.base import constant
 from structops.linalg._factors.direct import LUFactor, rounding_level
 from structops.linalg._krylov.factors import _is_asymmetric
 from structops.linalg._report import Report, Status, first_failure, non_finite
+from structops.linalg._routing.thin import Outer
 from structops.linalg._spectral.symmetric import (
     Eigen,
     Spectrum,
@@ -21,7 +22,6 @@ from structops.linalg._spectral.symmetric import (
     reciprocal,
     root_status,
 )
-from structops.linalg._thin import Outer
 from structops.operators._base import Operator
 from structops.operators._composites.block_diagonal import block_diag
 from structops.operators._composites.product import Product

@@ -20,7 +20,7 @@ from structops.linalg._factors.direct import (
     divisor_status,
 )
 from structops.linalg._report import Report, Status, first_failure, non_finite
-from structops.linalg._thin import Outer
+from structops.linalg._routing.thin import Outer
 from structops.operators._indexing.selection import Positions, map_chunks
 from structops.operators._matrices.triangular import Triangular
 from structops.operators._structure import Structure

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 from structops import ragged
 from structops._core.arrays import broadcast_batches, result_dtype, usual_promotion
 from structops.linalg import inv, logdet, solve
+from structops.linalg._routing.thin import as_thin
+from structops.linalg._routing.view import read
 from structops.linalg._sparse.kinds import is_band
-from structops.linalg._thin import as_thin
-from structops.linalg._view import read
 from structops.operators import Diagonal, Operator, psd
 from structops.operators._batching.mapping import broadcast_map
 from structops.operators._composites.kronecker import Kronecker

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from structops.data._paths import Names, Path, children, describe
-from structops.data._samples import as_node
+from structops.data._collating.paths import Names, Path, children, describe
+from structops.data._collating.samples import as_node
 
 
 def fill_defaults(samples: list[Any], defaults: Mapping[Any, Any]) -> list[Any]:

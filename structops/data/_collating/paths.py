@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from structops.data._samples import NUMBERS, UNREGISTERED, as_node
+from structops.data._collating.samples import NUMBERS, UNREGISTERED, as_node
 
 Path = tuple[str, ...]
 

@@ -21,7 +21,7 @@ from structops.linalg._factors.direct import CholeskyFactor, LUFactor
 from structops.linalg._factors.fallback import FallbackFactor
 from structops.linalg._krylov.factors import CGFactor
 from structops.linalg._plan import Plan
-from structops.linalg._rules import dispatch
+from structops.linalg._routing import dispatch
 from structops.linalg._solvers import Solver
 from structops.operators._base import Operator
 from structops.operators._batching.repeat import BatchAxis, Repeat

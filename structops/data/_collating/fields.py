@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from structops.data._arrays import common_dtype, is_numeric
-from structops.data._paths import Path, describe
-from structops.data._samples import NUMBERS, as_numbers
+from structops.data._collating.arrays import common_dtype, is_numeric
+from structops.data._collating.paths import Path, describe
+from structops.data._collating.samples import NUMBERS, as_numbers
 from structops.data._transport.pickling import reduce_module
 from structops.ragged import Ragged
 from structops.ragged._packing import Allocator, Packing, write_layout

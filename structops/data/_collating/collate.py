@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from structops.data import _fields
 from structops.data._checks import accepts, as_integer
-from structops.data._defaults import fill_defaults
-from structops.data._fields import Bounds, blame
-from structops.data._paths import Names, Path, children, describe
-from structops.data._samples import NUMBERS, as_node, as_numbers, labels
+from structops.data._collating import fields as _fields
+from structops.data._collating.defaults import fill_defaults
+from structops.data._collating.fields import Bounds, blame
+from structops.data._collating.paths import Names, Path, children, describe
+from structops.data._collating.samples import NUMBERS, as_node, as_numbers, labels
 from structops.ragged._packing import Allocator
 
 Name = str | int

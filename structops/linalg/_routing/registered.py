@@ -13,9 +13,9 @@ from structops.linalg._factorization import Factorization
 from structops.linalg._factors.base import Factor
 from structops.linalg._factors.verified import CustomFactor, VerifiedFactor, agreement
 from structops.linalg._plan import Plan
-from structops.linalg._rules import dispatch
-from structops.linalg._rules.dispatch import TABLE
-from structops.linalg._view import View
+from structops.linalg._routing import dispatch
+from structops.linalg._routing.dispatch import TABLE
+from structops.linalg._routing.view import View
 from structops.operators._base import Operator, at_least, symmetry
 
 RuleT = TypeVar("RuleT", bound=Callable[..., Any])

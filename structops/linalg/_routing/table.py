@@ -3,6 +3,7 @@
 from structops.linalg._factors.inverse import Inverse
 from structops.linalg._markov.root import FilterRoot
 from structops.linalg._neighbors.vecchia import Conditioned, Vecchia
+from structops.linalg._routing.dispatch import TABLE, Rule
 from structops.linalg._rules import (
     banded,
     blocks,
@@ -18,7 +19,6 @@ from structops.linalg._rules import (
     triangular,
     vecchia,
 )
-from structops.linalg._rules.dispatch import TABLE, Rule
 from structops.linalg._spectral.root import Root
 from structops.linalg._triangular.grid import TriangularGrid
 from structops.linalg._triangular.low_rank import Semiseparable

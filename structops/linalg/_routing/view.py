@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from structops.kernels._markov.model import is_markov
+from structops.linalg._routing.thin import Thin, as_thin, split_thin
 from structops.linalg._sparse.kinds import is_band, is_effect
-from structops.linalg._thin import Thin, as_thin, split_thin
 from structops.operators._base import Operator
 from structops.operators._composites.kronecker import Kronecker
 from structops.operators._composites.scaled import (

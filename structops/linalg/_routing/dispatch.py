@@ -21,11 +21,11 @@ from structops.linalg._factors.verified import VerifiedFactor
 from structops.linalg._markov.forms import has_filter, inverse_diagonal
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report
-from structops.linalg._rules import general
+from structops.linalg._routing import general
+from structops.linalg._routing.view import View, read
 from structops.linalg._solvers import CG, GMRES
 from structops.linalg._spectral.root import StructuredRoot
 from structops.linalg._spectral.symmetric import Spectrum
-from structops.linalg._view import View, read
 from structops.operators import _simplify
 from structops.operators._base import Operator, Symmetry, at_least, symmetry, with_symmetry
 from structops.operators._batching.mapping import vmap

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from structops.data._arrays import as_numpy, is_numeric
+from structops.data._collating.arrays import as_numpy, is_numeric
 
 # In a worker, the classes that are pytrees in the loop's process but could not be registered here.
 UNREGISTERED: weakref.WeakSet[type] = weakref.WeakSet()

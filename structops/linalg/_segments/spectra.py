@@ -12,7 +12,8 @@ from structops.linalg._factors.base import constant
 from structops.linalg._factors.direct import CholeskyFactor, LUFactor, dense_cholesky
 from structops.linalg._plan import Plan
 from structops.linalg._report import Report, nan_if_failed
-from structops.linalg._rules import dispatch, markov
+from structops.linalg._routing import dispatch
+from structops.linalg._rules import markov
 from structops.linalg._solvers import Solver
 from structops.linalg._spectral.root import Root
 from structops.linalg._spectral.symmetric import (

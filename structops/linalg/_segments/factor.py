@@ -27,15 +27,15 @@ from structops.linalg._factors.direct import (
     LUFactor,
     divisor_status,
 )
-from structops.linalg._factors.segment_likelihoods import (
+from structops.linalg._krylov.tolerance import relative_norm
+from structops.linalg._plan import Plan
+from structops.linalg._report import Report, Status, first_failure, non_finite
+from structops.linalg._segments.likelihoods import (
     SIZES,
     goes_in_parts,
     likelihoods,
     on_one_thread,
 )
-from structops.linalg._krylov.tolerance import relative_norm
-from structops.linalg._plan import Plan
-from structops.linalg._report import Report, Status, first_failure, non_finite
 from structops.operators._matrices.dense import Dense
 from structops.operators._ragged.blocks import RaggedBlocks
 from structops.operators._ragged.function import Blocks, each_matrix

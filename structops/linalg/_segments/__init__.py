@@ -1,0 +1,1 @@
+"""The dense methods for each segment of a ragged kernel."""
