@@ -1,5 +1,6 @@
 """What the tests and the docstrings' examples share."""
 
+import gc
 import os
 
 import jax
@@ -17,6 +18,12 @@ def pytest_configure(config):
     optax.tree.bias_correction = jax.numpy_dtype_promotion("standard")(optax.tree.bias_correction)
 
 
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would visit all that is imported."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+
+
 def _make_promotion_strict():
     """The environment carries it to the processes that tests start."""
     for name, value in (
@@ -30,11 +37,12 @@ def _make_promotion_strict():
 def _take_older_code_generator():
     """Where no test wants the optimiser, take XLA's older code generator, which is twice as quick.
 
-    XLA aborts on a flag that it doesn't know, so only a version that has this one gets it.
+    XLA aborts on a flag that it doesn't know, so only a version that has these gets them.
     """
     if jax.__version__.startswith("0.10."):
         flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false".strip()
+        quick = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{flags} {quick}".strip()
 
 
 @pytest.fixture
