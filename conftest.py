@@ -46,6 +46,20 @@ def _take_older_code_generator():
 
 
 @pytest.fixture
+def cpu_only():
+    """For a test of what only the CPU's programs or memory show."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("this holds on the CPU")
+
+
+@pytest.fixture
+def exact_products():
+    """For a test whose own products are in JAX, which a GPU would round to fewer digits."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
 def quick_compile(request):
     """Skip XLA's optimisations, which are most of the time of a test on small arrays.
 

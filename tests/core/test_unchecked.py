@@ -21,7 +21,7 @@ def total(d):
 
 
 def callbacks(fn, *args):
-    return jax.jit(fn).lower(*args).as_text().count("python_cpu_callback")
+    return jax.jit(fn).lower(*args).as_text().count("xla_ffi_python_")
 
 
 def exported(fn, *args):

@@ -80,7 +80,7 @@ def test_batches_come_in_order_as_jax_arrays(rig):
 
 
 @linux
-def test_jax_adopts_the_memory_that_collate_wrote(rig):
+def test_jax_adopts_the_memory_that_collate_wrote(rig, cpu_only):
     def witness(samples, out):
         batch = collate(samples, out=out)
         names = [name for span, name in segments().items() if batch.ctypes.data in span]
@@ -165,7 +165,7 @@ def test_a_batch_does_not_alias_the_dataset():
 
 
 @linux
-def test_segments_are_reused_while_small_leaves_are_kept(remote):
+def test_segments_are_reused_while_small_leaves_are_kept(remote, cpu_only):
     addresses, labels = set(), []
     for batch in remote(lambda i: {"x": np.tile(big(i), 8), "mask": big(i), "y": i}):
         addresses.add(batch["x"].unsafe_buffer_pointer())

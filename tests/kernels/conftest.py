@@ -16,6 +16,7 @@ def small_tiles():
     jax.config.update("jax_disable_most_optimizations", True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_tiling, "CPU_AREA", 32**2)
+        patch.setattr(_tiling, "ACCELERATOR_AREA", 32**2)
         patch.setattr(_distance, "_SMALL_TILE", 8**2)
         patch.setattr(_distance, "_BLOCK", 2**10)
         patch.setattr(_engine, "_MIN_TRIANGLE", 40)

@@ -11,7 +11,8 @@ def prepared(k, x, y=None):
 
 def naive(k, x, y):
     """The matrix, with none of the engine's rewriting."""
-    return jax.vmap(lambda a: jax.vmap(lambda b: k(a, b))(y))(x)
+    with jax.default_matmul_precision("highest"):
+        return jax.vmap(lambda a: jax.vmap(lambda b: k(a, b))(y))(x)
 
 
 def assert_close(actual, expected, tolerance):

@@ -23,7 +23,7 @@ def everything(k, x, y, v):
 def check(k, x, y, rng, tolerance):
     """`k` and the engine agree, for `y` against `x` and against itself."""
     v = rng.normal(size=(len(y), 2)).astype(x.dtype)
-    xy, yy = jax.jit(lambda: (naive(k, x, y), naive(k, y, y)))()
+    xy, yy = map(np.asarray, jax.jit(lambda: (naive(k, x, y), naive(k, y, y)))())
     expected = xy, xy @ v, yy @ v, np.diag(xy)[:9]
     actual = jax.jit(everything)(prepared(k, x, y), x, y, v)
     assert {a.dtype for a in actual} == {x.dtype}

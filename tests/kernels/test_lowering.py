@@ -137,7 +137,7 @@ KERNELS = {
 @pytest.mark.parametrize(
     "name", ["rbf", *(pytest.param(name, marks=pytest.mark.full) for name in ("series", "own"))]
 )
-def test_export_with_a_symbolic_number_of_points(name, rng):
+def test_export_with_a_symbolic_number_of_points(name, rng, exact_products):
     k, d = KERNELS[name]
     x = rng.normal(size=(30, d)).astype(np.float32)
 

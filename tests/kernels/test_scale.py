@@ -65,7 +65,7 @@ def total(scale, x):
     ],
     ids=["gradient", "hessian", "batch", "logsumexp"],
 )
-def test_memory_at_100_000_points(function):
+def test_memory_at_100_000_points(function, cpu_only):
     x = jax.ShapeDtypeStruct((100_000, 2), jnp.float32)
     program = jax.jit(function).lower(1.0, x).compile({"xla_backend_optimization_level": 0})
     assert program.memory_analysis().temp_size_in_bytes < 250e6

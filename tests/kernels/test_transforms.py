@@ -105,7 +105,7 @@ def test_derivatives_of_dense_and_pairs(x64, rng):
     assert_close(jax.jit(lambda: derivatives(dense, pairs))(), expected, 1e-10)
 
 
-def test_a_function_with_a_custom_vjp(rng):
+def test_a_function_with_a_custom_vjp(rng, exact_products):
     x, v = rng.normal(size=(45, 2)), rng.normal(size=(45, 1))
     odd = jax.custom_vjp(lambda t: jnp.sin(t))
     odd.defvjp(lambda t: (odd(t), t), lambda t, g: (g * t,))
@@ -114,7 +114,7 @@ def test_a_function_with_a_custom_vjp(rng):
 
 
 @pytest.mark.parametrize("in_axes", [(0, None, None), (None, 1, None), (None, None, 2), (0, 1, 2)])
-def test_vmap(in_axes, rng):
+def test_vmap(in_axes, rng, exact_products):
     full = np.array([0.05, 1.0, 2.0]), rng.normal(size=(45, 3, 6)), rng.normal(size=(45, 2, 3))
     args = [
         a if mapped is not None else a.take(1, i)
@@ -172,6 +172,7 @@ def test_export(platform):
 
 SHARDED = """
 import jax, jax.numpy as jnp, numpy as np
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_disable_most_optimizations", True)
 from structops import kernels

@@ -34,21 +34,21 @@ def test_failures_raise_also_after_good_calls(transform, solver):
     for _ in range(2):
         assert np.isfinite(f(1.0))
     with pytest.raises(RuntimeError, match=r"not positive definite.*solver=so\.LU\(\)"):
-        f(-0.5)
+        f(-0.5).block_until_ready()
     with pytest.raises(RuntimeError, match="non-finite"):
-        f(np.nan)
+        f(np.nan).block_until_ready()
 
 
 def test_one_bad_member_raises_under_vmap():
     f = jax.jit(jax.vmap(jax.grad(lambda noise: so.solve(kernel(noise), X).sum())))
     assert np.isfinite(f(jnp.array([1.0, 2.0]))).all()
     with pytest.raises(RuntimeError, match="not positive definite"):
-        f(jnp.array([1.0, -0.5]))
+        f(jnp.array([1.0, -0.5])).block_until_ready()
 
 
 def test_factorize_itself_raises():
     with pytest.raises(RuntimeError, match="not positive definite"):
-        jax.jit(lambda noise: so.factorize(kernel(noise)))(-0.5)
+        jax.block_until_ready(jax.jit(lambda noise: so.factorize(kernel(noise)))(-0.5))
 
 
 def test_a_gradient_that_does_not_converge_raises():
@@ -60,7 +60,7 @@ def test_a_gradient_that_does_not_converge_raises():
     d = jnp.geomspace(1, 1e3, 50)
     assert_close(loss(d), 1, 1e-6)
     with pytest.raises(RuntimeError, match="not converged"):
-        jax.jit(jax.grad(loss))(d)
+        jax.jit(jax.grad(loss))(d).block_until_ready()
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_many_fourier_features_with_noise_as_a_vector(rng, unoptimised):
     assert norm(found - expected) < 1e-3 * norm(expected)
 
 
-def test_only_the_default_plans_a_dense_matrix():
+def test_only_the_default_plans_a_dense_matrix(cpu_only):
     x = jax.ShapeDtypeStruct((N, 2), "f")
 
     def text(solver):
@@ -185,7 +185,7 @@ def test_the_filter_has_an_error_bar_on_a_fine_grid(unoptimised):
         assert (info.stderr == 0) == (lengthscale == 5)
 
 
-def test_a_quadratic_form_takes_one_substitution_unless_in_doubt(rng):
+def test_a_quadratic_form_takes_one_substitution_unless_in_doubt(rng, cpu_only):
     x, b = rng.uniform(0, 5, (50, 1)).astype("f"), rng.normal(size=(50, 7)).astype("f")
     forms = jax.jit(lambda f: f.inv_quad(b, throw=False))
     f = so.factorize(noisy(x, 0.1))
@@ -213,7 +213,7 @@ def test_the_dense_pass_is_exact_and_checked(rng):
     (solved, partners, value), report = run(a.astype("f"))
     assert report.status == 0 and report.residual < 1e-5
     assert_close(solved[:, :2] / 1e20, np.linalg.solve(a, y) / 1e20, 1e-4)
-    assert_close(np.linalg.cholesky(a).T @ partners[:, 2:], signs, 1e-4)
+    assert_close(np.linalg.cholesky(a).T @ np.asarray(partners[:, 2:]), signs, 1e-4)
     assert_close(value, np.linalg.slogdet(a)[1], 1e-5)
     for wrong in (rbf(x), a - np.eye(40), a * np.nan, np.eye(40) + np.eye(40, k=1) / 2):
         assert run(wrong.astype("f"))[1].status > 0

@@ -195,9 +195,9 @@ def test_singular_indefinite_and_non_finite(rng):
         with pytest.raises(RuntimeError, match=message):
             so.logdet(near(bad))
     with pytest.raises(RuntimeError, match="no samples"):
-        near(-a).sample(jax.random.key(0))
+        near(-a).sample(jax.random.key(0)).block_until_ready()
     with pytest.raises(RuntimeError, match="no such approximation"):
-        near(a - 0.1 * np.eye(8)).to_dense()
+        near(a - 0.1 * np.eye(8)).to_dense().block_until_ready()
 
 
 @pytest.mark.full(optimized=False)

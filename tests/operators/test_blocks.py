@@ -65,7 +65,7 @@ def test_batched_blocks_broadcast(rng):
     assert_close(so.block_diag(so.Diagonal(d)), [np.diag(row[0]) for row in d], 0)
 
 
-def test_program_size_follows_the_kinds_of_block():
+def test_program_size_follows_the_kinds_of_block(cpu_only):
     def size(count):
         kinds = [so.Diagonal(jnp.ones(2)), so.psd(jnp.eye(3))]
         op = so.block_diag([kinds[i % 2] for i in range(count)])

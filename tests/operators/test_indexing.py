@@ -118,7 +118,7 @@ def test_bad_traced_indices():
     with pytest.raises(TypeError, match="concrete bounds"):
         jax.jit(lambda i: op[i:])(1)
     with pytest.raises(RuntimeError, match="out of range for axis 0 of size 3"):
-        jax.jit(lambda op, i: op[i])(op, 3)
+        jax.jit(lambda op, i: op[i])(op, 3).block_until_ready()
 
 
 def test_positions_beyond_32_bits():

@@ -159,7 +159,7 @@ def test_sinkhorn_k_means_and_nearest_neighbours(rng):
 
         def lloyd(_, centres):
             members = jax.nn.one_hot(so.Kernel(squared, x, centres).argmin(1), 3)
-            return members.T @ x / members.sum(0)[:, None]
+            return jnp.matmul(members.T, x, precision="highest") / members.sum(0)[:, None]
 
         duals = jax.lax.fori_loop(0, 200, sinkhorn, (jnp.zeros(40), jnp.zeros(30)))
         return duals, jax.lax.fori_loop(0, 10, lloyd, x[:3]), (-cost).top_k(4)[1]

@@ -3,6 +3,7 @@ import sys
 
 SCRIPT = """
 import jax, jax.numpy as jnp, numpy as np
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 import structops as so
 
