@@ -22,9 +22,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from structops.linalg import _lapack
-from structops.linalg._factors.base import Implicit, Method, constant, unless_failed
+from structops.linalg._factors.base import Implicit, Method, Quadratic, constant, unless_failed
 from structops.linalg._factors.direct import DiagonalFactor, LUFactor, probe, rounding_level
 from structops.linalg._factors.fallback import if_needed
+from structops.linalg._factors.woodbury import verdict
 from structops.linalg._krylov.tolerance import Tolerance, column_scale, relative_norm
 from structops.linalg._report import Report, Status, first_failure, non_finite
 from structops.linalg._sparse import designs
@@ -199,6 +200,24 @@ class EffectsFactor(Implicit):
         good = (change <= tolerance.limit) & jnp.all(rounding <= largest(x) / 2)
         report = Report.exact(first_failure((~good, Status.UNSTABLE)), b.dtype).after(self.outcome)
         return unless_failed(x * scale, report.status), report
+
+    def quadratic(self, y: Float[Array, "n k"], logdet: bool, throw: bool) -> Quadratic:
+        """A small error in `x` can be a large one in `yᵀ x`, so the residual corrects the form.
+
+        With `Aᵀ z ≈ y`, the error of `yᵀ x + zᵀ (y - A x)` is a product of two residuals.
+        """
+        x, report = self.solve(y, throw)
+        fixed, b, found = constant((self, y, x))
+        z, unmet = found, b - fixed.op._matmul(found)
+        unmet_dual = unmet
+        if not self.op.is_symmetric:
+            z = fixed.run_unjudged(b, True)
+            unmet_dual = b - fixed.op._rmatmul(z)
+        inv_quad = jnp.sum(y * x, axis=0) + jnp.sum(z * unmet, axis=0)
+        error = jnp.abs(jnp.sum(unmet_dual * fixed._once(unmet, False), axis=0))
+        rounding = jnp.finfo(b.dtype).eps * jnp.sum(jnp.abs(b * found), axis=0)
+        good = ~(error > Tolerance.of(None, b.dtype).limit * jnp.abs(constant(inv_quad)) + rounding)
+        return self._with_logdet(inv_quad, x, report.then(verdict(good, b.dtype)), logdet, throw)
 
 
 def _is_indefinite(inner: Array, g: Array, lengths: Float[Array, " q"]) -> Bool[Array, ""]:
