@@ -65,14 +65,15 @@ def test_batched_blocks_broadcast(rng):
     assert_close(so.block_diag(so.Diagonal(d)), [np.diag(row[0]) for row in d], 0)
 
 
-def test_program_size_follows_the_kinds_of_block(cpu_only):
+def test_program_size_follows_the_kinds_of_block():
     def size(count):
         kinds = [so.Diagonal(jnp.ones(2)), so.psd(jnp.eye(3))]
         op = so.block_diag([kinds[i % 2] for i in range(count)])
         program = jax.jit(lambda op, y: so.inv_quad_logdet(op, y)).lower(op, jnp.ones(len(op)))
         return program.as_text().count("\n")
 
-    assert size(200) <= size(4)
+    # A reduction along more than 32 entries takes a few more lines than a short one.
+    assert size(400) <= size(100) < 1.1 * size(4)
 
 
 def test_a_diagonal_goes_into_the_blocks(rng):
