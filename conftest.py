@@ -9,10 +9,8 @@ import pytest
 
 
 def pytest_configure(config):
-    selection = config.getoption("markexpr")
-    if selection == "not full":
+    if config.getoption("markexpr") in ("not full", "full(optimized=False)"):
         _make_promotion_strict()
-    if selection in ("not full", "full(optimized=False)"):
         _take_older_code_generator()
     # Optax's Adam raises a float to an integer power, which strict promotion refuses.
     optax.tree.bias_correction = jax.numpy_dtype_promotion("standard")(optax.tree.bias_correction)
