@@ -44,6 +44,7 @@ def script(folder, body):
             raise
 
 
+@pytest.mark.full(optimized=False)
 def test_a_script_with_its_own_classes_ends_cleanly(tmp_path):
     body = """
     batch = collate([{"r": np.ones(2), "p": [1], "y": 1}], ragged="r", pad="p")
@@ -97,6 +98,7 @@ def test_a_script_with_its_own_classes_ends_cleanly(tmp_path):
         os.killpg(process.pid, 0)
 
 
+@pytest.mark.full(optimized=False)
 def test_ctrl_c(tmp_path):
     body = """
     def stuck(i, rng):
@@ -117,6 +119,7 @@ def test_ctrl_c(tmp_path):
         assert process.communicate() == ("[]\n", "")
 
 
+@pytest.mark.full(optimized=False)
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a worker that holds the GIL")
 def test_busy_workers_end_with_a_killed_parent(tmp_path):
     body = """

@@ -288,6 +288,7 @@ def test_a_worker_sees_no_accelerator(remote):
     assert next(remote(look)) == (["cpu"] * BATCH, [""] * BATCH)
 
 
+@pytest.mark.full(optimized=False)
 def test_draws_depend_on_sample_and_epoch_but_not_on_workers():
     def draws(workers):
         transform = lambda i, rng: {"i": i, "u": rng.integers(2**31), "x": np.ones(i)}
@@ -360,6 +361,7 @@ def test_a_killed_worker_is_an_error_and_the_next_epoch_starts_anew(rigs):
         assert_array_equal(batch, expected(step))
 
 
+@pytest.mark.full(optimized=False)
 def test_a_module_loaded_from_a_file_and_messages_larger_than_the_socket(tmp_path, monkeypatch):
     path = tmp_path / "plugin.py"
     path.write_text("def echo(samples):\n    return b'ab' * 10**6, sum(samples)\n")
@@ -371,6 +373,7 @@ def test_a_module_loaded_from_a_file_and_messages_larger_than_the_socket(tmp_pat
         assert sum(total for _, total in loader) == sum(range(400_000))
 
 
+@pytest.mark.full(optimized=False)
 def test_a_module_that_runs_a_loader_on_import(tmp_path, monkeypatch):
     (tmp_path / "unguarded.py").write_text(
         "from structops.data import Loader\n"

@@ -80,6 +80,7 @@ def test_without_room_arrays_are_copied(monkeypatch):
     assert_array_equal(as_a_worker_gets(GRID), GRID)
 
 
+@pytest.mark.full(optimized=False)
 def test_what_a_worker_writes_stays_its_own(tmp_path):
     arrays = (GRID.copy(), on_disk(tmp_path / "grid.npy", "r+"))
 

@@ -175,6 +175,7 @@ def test_skipping():
         assert list(Loader(Stream([1, 4, 2]), 2, on_error="skip", **options)) == [[1, 2]]
 
 
+@pytest.mark.full(optimized=False)
 def test_a_packed_stream_with_faults_does_not_depend_on_workers():
     class Tokens(eqx.Module):
         x: np.ndarray

@@ -207,5 +207,6 @@ assert_close(gradient(spread), jax.grad(lambda x: (x @ x.T @ x).sum())(x), 1e-5)
 """
 
 
+@pytest.mark.full(optimized=False)
 def test_on_several_devices(request):
     subprocess.run([sys.executable, "-c", SHARDED], check=True, cwd=request.config.rootpath)

@@ -64,6 +64,7 @@ def test_lanczos_quadrature_is_exact_on_a_diagonal(x64, quick_compile):
     )
 
 
+@pytest.mark.full(optimized=False)
 @pytest.mark.parametrize("solver", [so.CG(1e-4, rank=4), so.GMRES(1e-4), so.Cholesky(), so.LU()])
 def test_each_column_meets_its_own_tolerance(solver, quick_compile, rng):
     op, matrix = problem(60, np.float32, rng, noise=1.0)

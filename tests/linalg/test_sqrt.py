@@ -26,6 +26,7 @@ def test_the_rational_rule_meets_its_tolerance(lowest, rtol):
     np.testing.assert_allclose((weights / (x[:, None] + shifts)).sum(1), x**-0.5, rtol=rtol)
 
 
+@pytest.mark.full(optimized=False)
 @pytest.mark.parametrize(
     ("name", "solver"), [*((name, None) for name in NAMES), ("kernel", so.CG(rank=2))]
 )

@@ -49,6 +49,7 @@ def test_random_nesting_and_indices(seed, x64):
     compare(run(lambda: results(build())), results(matrix), max(np.abs(matrix).max(), 1))
 
 
+@pytest.mark.full(optimized=False)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_nesting_solves(seed, x64):
     zoo = Zoo(np.random.default_rng(seed))

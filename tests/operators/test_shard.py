@@ -109,6 +109,7 @@ def test_a_symmetric_kernel_in_many_tiles():
     compare(jax.grad(lambda scale: loss(build(scale)))(0.5), expected, 1e-7)
 
 
+@pytest.mark.full(optimized=False)
 @on_four_devices
 def test_cg_its_logdet_and_their_gradient():
     mesh, x, y = MESHES["explicit"](), normal(41, 2), normal(41)
@@ -127,6 +128,7 @@ def test_cg_its_logdet_and_their_gradient():
     compare(found, loss(0.7, False))
 
 
+@pytest.mark.full(optimized=False)
 @pytest.mark.parametrize(
     ("name", "count", "entered"),
     [("auto", 5, False), ("explicit", 8, True)],
@@ -158,6 +160,7 @@ def test_a_factorisation_stays_spread():
     compare(f.logdet(), np.linalg.slogdet(a)[1])
 
 
+@pytest.mark.full(optimized=False)
 @on_four_devices
 def test_arrays_that_are_cut_along_explicit_axes():
     mesh, x, v = MESHES["explicit"](), normal(12, 2), normal(12)
@@ -183,6 +186,7 @@ def test_inside_vmap_and_a_users_shard_map():
     compare(jax.jit(mapped)(scales), expected)
 
 
+@pytest.mark.full(optimized=False)
 @pytest.mark.parametrize("seed", SEEDS)
 @on_four_devices
 def test_any_operator_keeps_its_answers(seed):
@@ -253,6 +257,7 @@ def test_a_bad_ragged_layout_raises_on_every_device():
         total(values, place(np.array([4, 5]))).block_until_ready()
 
 
+@pytest.mark.full(optimized=False)
 @on_four_devices
 def test_a_failure_in_one_devices_backward_pass_raises():
     mesh, x = MESHES["explicit"](), normal(4, 9, 2)
@@ -273,6 +278,7 @@ def cost(fn, *args):
     return program.cost_analysis()["flops"], sorted(map(int, steps))
 
 
+@pytest.mark.full(optimized=False)
 @pytest.mark.parametrize("kind", ["symmetric", "rectangular", "batch", "blocks"])
 @on_four_devices
 def test_each_device_does_a_quarter(kind):

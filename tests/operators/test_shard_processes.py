@@ -12,6 +12,7 @@ import sys
 import jax
 import jaxlib._jax
 import numpy as np
+import pytest
 
 import structops as so
 from tests.operators.zoo import assert_close, rbf
@@ -53,6 +54,7 @@ def main(address, index):
     print("found", json.dumps({name: np.asarray(value).tolist() for name, value in found.items()}))
 
 
+@pytest.mark.full(optimized=False)
 def test_two_processes_agree_with_numpy_and_both_raise():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

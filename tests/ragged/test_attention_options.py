@@ -29,6 +29,7 @@ def batches(rng, queries, keys, tallest=300, dtype=np.float32):
     return list(zip(qs, ks, vs, strict=True)), (q, k, v)
 
 
+@pytest.mark.full(optimized=False)
 @pytest.mark.parametrize(
     ("causal", "window", "tallest"),
     [(False, 40, 300), (True, 1, 300), ("end", 130, 300), ("end", None, 300), ("end", 33, 2)],

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import jax, jax.numpy as jnp, numpy as np
 jax.config.update("jax_platforms", "cpu")
@@ -28,5 +30,6 @@ np.testing.assert_allclose(*results, rtol=1e-5)
 """
 
 
+@pytest.mark.full(optimized=False)
 def test_a_ragged_batch_on_each_device():
     subprocess.run([sys.executable, "-c", SCRIPT], check=True)

@@ -76,6 +76,7 @@ def test_ragged(load):
     np.testing.assert_equal([r.to_list() for r in loaded], ragged_batches(Values(SAVED))[1])
 
 
+@pytest.mark.full(optimized=False)
 @pytest.mark.parametrize("name", [*STABLE, *CHANGING])
 def test_a_file_that_is_cut_short_or_too_long_raises(name):
     like, arrays = filled(traced(name)[0]), arrays_of(released(name))
