@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
+from structops._core.arrays import usual_promotion
 from structops.linalg import inv_quad_logdet, solve
 from structops.operators import Operator, stack
 
@@ -147,7 +148,8 @@ def _check_derivatives(op: Operator, task: _Task, rtol: float, rng: np.random.Ge
         def derivatives(fn: _Task, leaves: Any) -> dict[str, Any]:
             gradient = jax.tree.leaves(jax.vjp(fn, leaves)[1](cotangent))
             forward = jax.jvp(fn, (leaves,), (tangent,))[1]
-            return {name: jnp.concatenate([g.ravel() for g in gradient]), **forward}
+            with usual_promotion():  # The leaves may have several types.
+                return {name: jnp.concatenate([g.ravel() for g in gradient]), **forward}
 
         both = jax.jit(lambda leaves: (derivatives(lazy, leaves), derivatives(dense, leaves)))
         found, expected = both(leaves)
@@ -159,7 +161,7 @@ def _compare(found: Any, expected: Any, rtol: float, dtype: np.dtype | None) -> 
         got = found[name]
         _require(got.shape == want.shape, f"{name} has shape {got.shape}, not {want.shape}")
         _require(dtype is None or got.dtype == dtype, f"{name} has dtype {got.dtype}, not {dtype}")
-        error = np.abs(np.asarray(got, np.float64) - want).max(initial=0)
+        error = np.abs(np.asarray(got, np.float64) - np.asarray(want)).max(initial=0)
         # A log-determinant can be near 0 by cancellation, so its error counts as it is.
         # Some entries may all be zeros, so theirs counts against the whole matrix.
         scale = expected["op.to_dense()"] if name.startswith("op[") else want

@@ -3,6 +3,7 @@
 import pathlib
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -18,7 +19,8 @@ def test_recipe(title):
     if "NNX" in title:  # A new JAX can be ahead of it.
         pytest.importorskip("flax.nnx", exc_type=ImportError)
     found = {"__name__": "recipe"}
-    exec(SHARED + RECIPES[title], found)
+    with jax.numpy_dtype_promotion("standard"):  # As users write, and as NumPyro's sampler needs.
+        exec(SHARED + RECIPES[title], found)
     truth = np.sin(found["new"])
     if "Laplace" in title:
         clear = np.abs(truth) > 0.5

@@ -62,7 +62,7 @@ def test_values_and_gradients(x64, rng):
     def theirs(s, x, y, bias):
         matrix = naive(make(s), x, y)
         top = jax.lax.top_k(matrix, 2)[0]
-        return jax.nn.logsumexp(matrix + bias, axis=1) + top[:, 0] * top[:, 1] + matrix.min(1)
+        return jax.nn.logsumexp(matrix + bias[None], 1) + top[:, 0] * top[:, 1] + matrix.min(1)
 
     def differentiate(f):
         gradient = jax.value_and_grad(lambda *args: jnp.sum(f(*args) ** 2), (0, 1, 2, 3))

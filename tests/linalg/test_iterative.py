@@ -23,9 +23,8 @@ def test_accuracy_does_not_jump_at_the_crossover(dtype, rng):
         expected = np.linalg.solve(matrix[:n, :n], b[:n])
         assert x.dtype == dtype
         assert (info.steps > 0) == iterative
-        assert np.linalg.norm(x - expected) < (1e-3, 1e-11)[dtype == np.float64] * np.linalg.norm(
-            expected
-        )
+        rtol = (1e-3, 1e-11)[dtype == np.float64]
+        assert np.linalg.norm(np.asarray(x) - expected) < rtol * np.linalg.norm(expected)
 
 
 @pytest.mark.full(optimized=False)
@@ -34,8 +33,8 @@ def test_the_standard_error_covers_the_truth(rank, dtype, rng):
     op, matrix = problem(300, dtype, rng)
     estimate = lambda key: so.logdet(op, key=key, solver=so.CG(rank=rank), return_info=True)
     values, info = jax.lax.map(estimate, jax.random.split(jax.random.key(0), 200))
-    errors = np.abs(values - np.linalg.slogdet(matrix)[1])
-    assert 0.9 <= np.mean(errors < 2 * info.stderr) <= 0.99
+    errors = np.abs(np.asarray(values) - np.linalg.slogdet(matrix)[1])
+    assert 0.9 <= np.mean(errors < 2 * np.asarray(info.stderr)) <= 0.99
 
 
 @pytest.mark.parametrize("rank", [0, None])

@@ -308,7 +308,7 @@ def test_roots_and_eigenvalues(name):
     assert_close(
         [*squares, *slopes, root.T, lower], [a, a, slope, slope, root, np.linalg.cholesky(a)], 1e-7
     )
-    assert_close([values, (vectors * values) @ vectors.T], [np.linalg.eigvalsh(a), a])
+    assert_close([values, (vectors * values[None]) @ vectors.T], [np.linalg.eigvalsh(a), a])
 
 
 def test_cholesky_refuses_what_has_none():

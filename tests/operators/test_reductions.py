@@ -83,7 +83,7 @@ def test_scaled_and_summed_kernels_and_their_gradients(x64, rng):
 
     def gradients():
         ours = lambda c, b: lazy(c).logsumexp(1, b).sum() + lazy(c).min(0).sum()
-        dense = lambda c, b: jax.nn.logsumexp(lazy(c).to_dense() + b, 1).sum()
+        dense = lambda c, b: jax.nn.logsumexp(lazy(c).to_dense() + b[None], 1).sum()
         theirs = lambda c, b: dense(c, b) + lazy(c).to_dense().min(0).sum()
         return [jnp.hstack(jax.grad(f, (0, 1))(2.0, bias)) for f in (ours, theirs)]
 
@@ -109,9 +109,9 @@ def test_gradients_with_masked_columns(kind, x64, rng):
         a = (
             build(v).to_dense()
             if kind == "blocks"
-            else v[:, None] * so.Toeplitz(v, v**2).to_dense() * jnp.cos(v)
+            else v[:, None] * so.Toeplitz(v, v**2).to_dense() * jnp.cos(v)[None]
         )
-        return jax.nn.logsumexp(a + bias, 1) @ v + a.max(1) @ v
+        return jax.nn.logsumexp(a + bias[None], 1) @ v + a.max(1) @ v
 
     both = lambda *args: [jax.value_and_grad(f, (0, 1))(*args) for f in (ours, theirs)]
     jax.tree.map(lambda a, b: assert_close(a, b, 1e-11), *run(both, v, bias))

@@ -91,7 +91,7 @@ def test_dropout_drops_independent_weights_and_its_gradient_drops_the_same():
 
     # Axes: key, segment, query or key position, head, the other position.
     weights, back = (
-        np.reshape(x, (2, 2, n, 2, n)) for x in run(jax.random.split(jax.random.key(0)))
+        np.asarray(x).reshape(2, 2, n, 2, n) for x in run(jax.random.split(jax.random.key(0)))
     )
     np.testing.assert_allclose(back.swapaxes(2, 4), weights, rtol=1e-6)
     np.testing.assert_allclose(weights[weights > 0], 1 / n / (1 - rate), rtol=1e-6)

@@ -104,7 +104,7 @@ def test_the_matrix_over_all_slots(rng, x64):
     np.testing.assert_allclose(lower.T @ solved, d)
     np.testing.assert_allclose(2 * logdet, np.linalg.slogdet(a)[1])
     np.testing.assert_allclose(values, np.linalg.eigvalsh(a))
-    np.testing.assert_allclose((vectors * values) @ vectors.T, a, atol=1e-12)
+    np.testing.assert_allclose((vectors * values[None]) @ vectors.T, a, atol=1e-12)
     with pytest.raises(RuntimeError, match="not positive definite"):
         so.cholesky(build(x, 0.0))
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from structops._core.arrays import full_precision, own_settings
+from structops._core.arrays import full_precision
 from structops.linalg._factors.base import constant
 from structops.linalg._spectral.symmetric import reciprocal
 from structops.operators._composites.kronecker import along_axes
@@ -30,7 +30,7 @@ class Basis(NamedTuple):
 
     @property
     def spectrum(self) -> Float[Array, "*sizes"]:
-        outer = functools.partial(functools.reduce, lambda a, b: a[..., None] * b)
+        outer = functools.partial(functools.reduce, lambda a, b: a[..., None] * b[(None,) * a.ndim])
         return functools.reduce(jnp.add, map(outer, self.values))
 
     @property
@@ -59,6 +59,7 @@ def _logdet_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
+@full_precision
 def _gradient(arrays: Any, basis: Basis) -> Any:
     (terms, diagonal), gains = arrays, basis.gains
     weights = jax.grad(lambda values: jnp.sum(gains * basis._replace(values=values).spectrum))
@@ -68,20 +69,17 @@ def _gradient(arrays: Any, basis: Basis) -> Any:
             return None if a is None else weight
         return (w * weight) @ w.T if a.ndim == 2 else (w * w) @ weight
 
-    with own_settings():
-        pairs = zip(terms, weights(basis.values), strict=True)
-        slopes = [list(map(of, term, weight, basis.vectors)) for term, weight in pairs]
-        return slopes, None if diagonal is None else basis.apply(gains.reshape(-1, 1), jnp.square)[
-            :, 0
-        ]
+    pairs = zip(terms, weights(basis.values), strict=True)
+    slopes = [list(map(of, term, weight, basis.vectors)) for term, weight in pairs]
+    return slopes, None if diagonal is None else basis.apply(gains.reshape(-1, 1), jnp.square)[:, 0]
 
 
 @_gradient.defjvp
+@full_precision
 def _gradient_jvp(primals: Any, tangents: Any) -> Any:
     arrays, basis = primals[0], constant(primals[1])
     slope = jax.grad(lambda changes: _second_order(changes[0], changes[1], basis))
-    with own_settings():
-        _, moved = jax.jvp(slope, (jax.tree.map(jnp.zeros_like, arrays),), (tangents[0],))
+    _, moved = jax.jvp(slope, (jax.tree.map(jnp.zeros_like, arrays),), (tangents[0],))
     one = _one_without_derivative(arrays)
     return _gradient(*primals), jax.tree.map(lambda x: one * x, moved)
 

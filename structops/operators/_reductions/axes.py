@@ -15,6 +15,7 @@ from structops._core.arrays import (
     as_float,
     as_size,
     broadcast_batches,
+    full_precision,
     promoted,
     result_dtype,
     size_excess,
@@ -56,7 +57,7 @@ def _logsumexp(op: Operator, axes: Axes, bias: Array | None) -> Array:
         bias = jnp.broadcast_to(bias, (*bias.shape[:-1], op.shape[axes[0]]))
     if not axes or axes[-1] < op.ndim - 2:
         term = 0 if bias is None else bias.reshape(-1, *(1,) * (op.ndim - 1 - axes[0]))
-        reduce = lambda a: _rows.array_logsumexp(a.astype(wide) + term, axes)
+        reduce = full_precision(lambda a: _rows.array_logsumexp(a.astype(wide) + term, axes))
         return _over_members(reduce, op, axes).astype(dtype)
     one = lambda member, bias=None: _rows.logsumexp(member, bias, wide)
     out = broadcast_map(one, _along(op, axes), *([] if bias is None else [bias]), core_ndim=1)
