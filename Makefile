@@ -9,7 +9,7 @@ $(BIN)/python:
 
 # One stamp for each extra of pyproject.toml that has been installed.
 $(VENV)/%.extra: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
 # With a worker on each core, BLAS threads would only spin against each other.
