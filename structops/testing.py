@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from structops._core.arrays import usual_promotion
+from structops._core.arrays import full_precision, usual_promotion
 from structops.linalg import inv_quad_logdet, solve
 from structops.operators import Operator, stack
 
@@ -140,7 +140,7 @@ def _check_derivatives(op: Operator, task: _Task, rtol: float, rng: np.random.Ge
     leaves, rest = eqx.partition(op, eqx.is_inexact_array)
     noise = lambda tree: jax.tree.map(lambda a: np.asarray(rng.normal(size=a.shape), a.dtype), tree)
     lazy = lambda leaves: task(eqx.combine(leaves, rest))
-    dense = lambda leaves: task(eqx.combine(leaves, rest).to_dense())
+    dense = lambda leaves: full_precision(task)(eqx.combine(leaves, rest).to_dense())
     with _stage("under jvp and grad"):
         tangent, cotangent = noise(leaves), noise(jax.eval_shape(lazy, leaves))
         name = f"the gradient of {' and '.join(cotangent)}"

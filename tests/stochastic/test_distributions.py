@@ -140,7 +140,8 @@ def test_numpyro_with_logits_of_zero_and_joint_supports():
 
     theta = np.array([0.0, -0.5])
     assert_unbiased(estimates(loss, theta), differences(exact, theta))
-    text = st.describe(lambda: (st.sample("x", dist.Gamma(1.0)), st.sample("n", dist.Poisson(1.0))))
+    count = lambda: st.sample("n", dist.Poisson(1.0)).astype(float)
+    text = st.describe(lambda: st.sample("x", dist.Gamma(1.0)) * count())
     assert "Gamma by Reparam" in text and "Poisson by Score" in text
 
 
