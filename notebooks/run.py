@@ -5,6 +5,7 @@ Two run at a time, since compiling uses one core. Those that print timings run a
 
 import concurrent.futures
 import pathlib
+import re
 import sys
 import time
 
@@ -24,7 +25,7 @@ def run(path):
 
 if __name__ == "__main__":
     paths = [*map(pathlib.Path, sys.argv[1:] or sorted(FOLDER.glob("*.ipynb")))]
-    timed = [path for path in paths if "perf_counter" in path.read_text()]
+    timed = [path for path in paths if re.search("perf_counter|timeit", path.read_text())]
     with concurrent.futures.ProcessPoolExecutor(2) as pool:
         list(pool.map(run, [path for path in paths if path not in timed]))
     for path in timed:

@@ -15,8 +15,8 @@ def small_tiles():
     previous = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_tiling, "CPU_AREA", 32**2)
-        patch.setattr(_tiling, "ACCELERATOR_AREA", 32**2)
+        area = "CPU_AREA" if jax.default_backend() == "cpu" else "ACCELERATOR_AREA"
+        patch.setattr(_tiling, area, 32**2)
         patch.setattr(_distance, "_SMALL_TILE", 8**2)
         patch.setattr(_distance, "_BLOCK", 2**10)
         patch.setattr(_engine, "_MIN_TRIANGLE", 40)

@@ -155,7 +155,7 @@ def test_without_jit(rng):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_export(platform):
+def test_export(platform, cpu_only):
     def loss(s, x):
         k = kernels.Matern32(s) + (lambda a, b: jnp.exp(-s * a @ b))
         return lazy(k, x, x, x).sum()
