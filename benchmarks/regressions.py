@@ -12,6 +12,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ from _uci import load
 import structops as so
 from structops import stochastic as st
 
-N, ROUNDS = 16_384, 7
+N, ROUNDS = 16_384, 21
 RBF, MATERN = so.kernels.RBF, so.kernels.Matern32
 
 
@@ -155,6 +156,7 @@ def serve():
             once, result = seconds(program, *args, repeats=1, warmup=0)
             reply = [compiling, float(np.linalg.norm(np.ravel(jax.tree.leaves(result)[0])))]
         else:
+            time.sleep(0.15)  # The other process's BLAS threads spin for a while after a call.
             repeats = int(np.clip(0.15 / once, 1, 25))
             reply = seconds(program, *args, repeats=repeats, warmup=int(repeats > 2))[0]
         print(json.dumps(reply), flush=True)
