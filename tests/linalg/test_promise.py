@@ -17,7 +17,7 @@ from structops._core.arrays import full_precision
 from structops.linalg._krylov import factors
 from structops.linalg._krylov.dense_pass import dense_pass
 from structops.linalg._plan import CROSSOVER
-from tests.linalg.routes import quick_jit, rbf
+from tests.linalg.routes import definite, quick_jit, rbf
 from tests.linalg.series import matrix
 from tests.operators.zoo import assert_close
 
@@ -326,3 +326,20 @@ def test_a_keyed_factorisation_can_be_saved():
     eqx.tree_serialise_leaves(file, saved)
     file.seek(0)
     assert eqx.tree_deserialise_leaves(file, make(jax.random.key(1))).logdet() == saved.logdet()
+
+
+def test_lu_solves_a_definite_matrix_in_any_units_where_cholesky_does(rng):
+    solve = jax.jit(lambda a, b: so.solve(a, b, return_info=True, throw=False))
+    solved = 0
+    for cond in np.geomspace(1e6, 3e7, 40):
+        a = definite(100, rng, cond, True)[0].astype("f")
+        b = a @ (rng.normal(size=100) / np.sqrt(np.diag(a))).astype("f")
+        x, info = solve(a, b)
+        if scipy.linalg.lapack.spotrf(a)[1] == 0:
+            assert info.converged and norm(np.float64(a) @ x - b) < 1e-2 * norm(b)
+            solved += 1
+    assert solved > 20
+
+    u = rng.normal(size=(100, 60)).astype("f")
+    assert not solve(u @ u.T, b)[1].converged  # It is singular, and b is outside its range.
+    assert not solve(-u @ u.T, u[:, 0])[1].converged

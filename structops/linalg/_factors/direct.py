@@ -262,8 +262,12 @@ class LUFactor(_Decomposition):
     columns: Float[Array, "n 1"]
     cause: ClassVar[Status] = Status.SINGULAR
 
-    def __init__(self, a: Float[Array, "n n"], margin: float = 2.0) -> None:
-        """`a` is in doubt within `margin` times the rounding level."""
+    def __init__(self, a: Float[Array, "n n"], margin: float = 2.0, whole: bool = False) -> None:
+        """`a` is in doubt within `margin` times the rounding level.
+
+        If it is a user's `whole` matrix and may be definite, then as with Cholesky only a breakdown
+        refuses a solve in advance.
+        """
         self.size, self.op = len(a), Dense(a)
         a = constant(a)
         self.rows = _power_of_two(largest(jnp.abs(a), axis=1))[:, None]
@@ -276,10 +280,13 @@ class LUFactor(_Decomposition):
         x = _lapack.lu_solve(self.factors, x / jnp.sqrt(rough_sum(x * x)), True)
         growth = jnp.sqrt(rough_sum(x * x))
         level = rounding_level(len(a), a.dtype)
-        levels = float(jnp.finfo(a.dtype).eps) / 2, level, margin * level
+        least, floor = jnp.where(growth > 0, 1 / growth, 0), float(jnp.finfo(a.dtype).eps) / 2
+        if whole:
+            is_indefinite = inspect(a, True)[1] | any_true(diagonal(a) <= 0)
+            least = jnp.where(is_indefinite | (least == 0), least, jnp.maximum(least, 2 * floor))
         self.verdict = first_failure(
             (non_finite(a), Status.NON_FINITE),
-            *verdicts(jnp.where(growth > 0, 1 / growth, 0), levels, self.cause),
+            *verdicts(least, (floor, level, margin * level), self.cause),
         )
 
     @property

@@ -104,7 +104,7 @@ def _in_chunks(iterate: Callable[[Array], Any], arrays: int, b: Array) -> tuple[
 
 def _by_lu(transposed: bool, op: Operator, b: Array) -> tuple[Array, Report]:
     a = op._dense().astype(b.dtype)
-    return measured(LUFactor(a.T if transposed else a), b)
+    return measured(LUFactor(a.T if transposed else a, whole=True), b)
 
 
 def _dense_forms(op: Operator, y: Float[Array, "n k"]) -> tuple[Array, Array, Report]:

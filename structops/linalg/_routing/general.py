@@ -61,7 +61,8 @@ def factor(op: Operator, plan: Plan) -> Factor:
                 f"solver=so.{name}(max_bytes=...), or use CG or GMRES; for a logdet, CG with key=."
             )
         a = op._dense().astype(plan.dtype)
-        found = CholeskyFactor(a, op.is_symmetric) if isinstance(solver, Cholesky) else LUFactor(a)
+        positive = isinstance(solver, Cholesky)
+        found = CholeskyFactor(a, op.is_symmetric) if positive else LUFactor(a, whole=True)
         return eqx.tree_at(lambda f: f.verdict, found, found.verdict + _watch(op, plan))
 
     size = format_bytes(math.prod(plan.batch + op.shape) * plan.dtype.itemsize)

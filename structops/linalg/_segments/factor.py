@@ -199,7 +199,7 @@ class SegmentFactor(RaggedFactor):
     ) -> list[Array]:
         """`task(tile, dense factor, *windows on inputs)` for each segment."""
         arrays, dtype, count = self._arrays, self.working, len(self.kept)
-        make: Any = LUFactor
+        make: Any = functools.partial(LUFactor, whole=True)
         if self.positive and _is_symmetric_by_construction(self.op):
             make = _SymmetricCholesky
         elif self.positive:
