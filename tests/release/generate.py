@@ -1,21 +1,31 @@
-"""Save every case with the importable release. A case that is in the archive stays as it is.
+"""Save a version's cases with the importable release. A case that is in the archive stays as it is.
 
-PYTHONPATH=<a checkout of commit 9b65b98> python tests/release/generate.py
+PYTHONPATH=<a checkout of the release> python tests/release/generate.py v1
 """
 
+import importlib
 import io
 import pathlib
+import sys
+import types
 import zipfile
 
 import equinox as eqx
 import jax
 
-if __name__ == "__main__":
-    from cases import CASES, SAVED, Values  # Beside this script, and not in the release.
+HERE = pathlib.Path(__file__).parent
 
+if __name__ == "__main__":
+    # The cases are those beside this script, and not the release's own tests.
+    sys.modules["tests"] = types.ModuleType("tests")
+    sys.modules["tests"].__path__ = [str(HERE.parent)]
+    from tests.release.cases import SAVED, Values
+
+    version = sys.argv[1]
+    cases = importlib.import_module(f"tests.release.cases_{version}".removesuffix("_v1")).CASES
     jax.config.update("jax_disable_most_optimizations", True)
-    with zipfile.ZipFile(pathlib.Path(__file__).parent / "v1" / "saved.zip", "a") as archive:
-        for name, case in CASES.items():
+    with zipfile.ZipFile(HERE / version / "saved.zip", "a") as archive:
+        for name, case in cases.items():
             if f"{name}.eqx" not in archive.namelist():
                 file = io.BytesIO()
                 eqx.tree_serialise_leaves(file, case(Values(SAVED))[0])

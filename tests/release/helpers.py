@@ -9,14 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 import structops as so
-from tests.release.cases import CASES, OTHER, SAVED, Model, Values
+from tests.release import cases, cases_v2
+from tests.release.cases import OTHER, SAVED, Model, Values
 
-ARCHIVE = pathlib.Path(__file__).parent / "v1" / "saved.zip"
+CASES = cases.CASES | cases_v2.NEW
 
 
-def released(name):
-    with zipfile.ZipFile(ARCHIVE) as archive:
+def archive_of(version):
+    return zipfile.ZipFile(pathlib.Path(__file__).parent / version / "saved.zip")
+
+
+def released(name, version="v1"):
+    with archive_of(version) as archive:
         return io.BytesIO(archive.read(f"{name}.eqx"))
+
+
+def is_iterative(name):
+    return "-cg" in name or "gmres" in name
 
 
 def saved(tree, **options):

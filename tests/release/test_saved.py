@@ -1,7 +1,5 @@
 """Every file that version 1 saved loads, and gives the matrix that was saved."""
 
-import zipfile
-
 import equinox as eqx
 import jax
 import numpy as np
@@ -12,22 +10,22 @@ from structops._storage import derived, matching
 from structops._storage.version1 import Version1
 from tests.release.cases import CASES, CHANGING, SAVED, STABLE, Values, formulas, ragged_batches
 from tests.release.helpers import (
-    ARCHIVE,
+    archive_of,
     arrays_of,
     assert_matches,
     built,
     filled,
+    is_iterative,
     released,
     saved,
     traced,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
-is_iterative = lambda name: "-cg" in name or "gmres" in name
 
 
 def test_every_file_has_a_case():
-    with zipfile.ZipFile(ARCHIVE) as archive:
+    with archive_of("v1") as archive:
         assert sorted(archive.namelist()) == sorted(f"{name}.eqx" for name in CASES)
 
 

@@ -1,0 +1,37 @@
+"""Every file that version 2 saved loads, and gives the matrix that was saved."""
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import structops as so
+from tests.release.cases_v2 import CASES
+from tests.release.helpers import (
+    archive_of,
+    assert_matches,
+    filled,
+    is_iterative,
+    released,
+    traced,
+)
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+QUICK = {"oscillator", "fields", "outputs", "entries", "band", "factorize-band", "inv-vecchia"}
+slower = pytest.mark.full(optimized=False)
+
+
+def test_every_file_has_a_case():
+    with archive_of("v2") as archive:
+        assert sorted(archive.namelist()) == sorted(f"{name}.eqx" for name in CASES)
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=slower) for n in CASES]
+)
+def test_unchanged_leaves_load_by_equinox_too(name):
+    like, expected = traced(name)
+    loaded = so.load(released(name, "v2"), filled(like))
+    plain = eqx.tree_deserialise_leaves(released(name, "v2"), filled(like))
+    np.testing.assert_equal(*(list(map(np.asarray, jax.tree.leaves(t))) for t in (loaded, plain)))
+    assert_matches(loaded, expected, exact=not is_iterative(name))
