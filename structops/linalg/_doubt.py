@@ -45,14 +45,19 @@ def judged(
     b: Float[Array, "n k"],
     product: Callable[[], Float[Array, "n k"]],
     units: Float[Array, "n 1"] | None = None,
+    terms: Callable[[], Float[Array, "n k"]] | None = None,
 ) -> Report:
     """The report on a solve. Only if it is in doubt is the solution's `product` computed.
 
     It then fails with `cause` unless the residual is small as it is, or in the rows' own `units`.
+    A row with few terms can round to a residual of zero by chance, so none counts as less than the
+    rounding of its entry of `terms`, which has one term of each sum in the product.
     """
 
     def is_large() -> Array:
         r = b - product()
+        if terms is not None:
+            r = jnp.maximum(jnp.abs(r), jnp.finfo(b.dtype).eps / 2 * jnp.abs(terms()))
         residual = relative_norm(r, b)
         if units is not None:
             residual = jnp.minimum(residual, relative_norm(r / units, b / units))

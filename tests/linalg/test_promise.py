@@ -343,3 +343,34 @@ def test_lu_solves_a_definite_matrix_in_any_units_where_cholesky_does(rng):
     u = rng.normal(size=(100, 60)).astype("f")
     assert not solve(u @ u.T, b)[1].converged  # It is singular, and b is outside its range.
     assert not solve(-u @ u.T, u[:, 0])[1].converged
+
+
+def test_lu_takes_no_residual_that_rounds_to_zero_by_chance(rng):
+    u, b = rng.normal(size=(2, 2000, 2, 1)).astype("f")
+    a = u * u.mT
+    x, info = so.solve(a, b, return_info=True, throw=False)
+    good, r = np.asarray(info.converged), np.float64(a) @ np.float64(x) - b
+    residuals = [norm(r / s, axis=(1, 2)) / norm(b / s, axis=(1, 2)) for s in (1, abs(u))]
+    assert np.all(np.minimum(*residuals)[good] < 0.1)
+
+
+def test_the_derivative_of_a_singular_solve_is_held_to_its_residual(rng):
+    u = rng.normal(size=(100, 60)).astype("f")
+    a, inside, outside = u @ u.T, u[:, 1], rng.normal(size=100).astype("f")
+    pullback = jax.jit(lambda v: jax.grad(lambda b: v @ so.solve(a, b))(u[:, 0]))
+    assert norm(np.float64(a) @ pullback(inside) - inside) < 1e-2 * norm(inside)
+    with pytest.raises(RuntimeError, match="singular"):
+        jax.block_until_ready(pullback(outside))
+    _, tangent = jax.jvp(lambda b: so.solve(a, b, throw=False), (inside,), (outside,))
+    assert np.isnan(tangent).all()
+
+
+@pytest.mark.parametrize("form", [so.Banded.to_dense, lambda band: band])
+def test_so_is_that_of_a_cholesky_factor_in_doubt(form):
+    diagonal = np.float32([1, *[2] * 18, 1 + 2**-22])  # The constant is a null vector, nearly.
+    band = so.Banded([diagonal, -1.0, -1.0], [0, 1, -1])
+    a, op = np.float64(band.to_dense()), so.psd(form(band) * 0.3)
+    inside = np.float32(a @ np.cos(np.arange(20)))
+    pullback = jax.jit(lambda v: jax.grad(lambda b: v @ so.solve(op, b, throw=False))(inside))
+    assert norm(0.3 * a @ pullback(inside) - inside) < 1e-2 * norm(inside)
+    assert np.isnan(pullback(np.ones(20, "f"))).all()

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from structops._core.arrays import full_precision, own_settings
-from structops.linalg._report import Report, nan_if_failed, raise_if_failed
+from structops.linalg._report import Report, nan_if_failed, non_finite, raise_if_failed
 from structops.operators._base import Operator
 from structops.operators._batching.repeat import BatchAxis
 from structops.operators._composites.kronecker import Kronecker
@@ -113,6 +113,7 @@ class Implicit(Factor):
 
     op: Operator
     is_iterative: ClassVar[bool] = False
+    serves_singular: ClassVar[bool] = False  # Whether a solve can pass though `status` has failed.
 
     @abc.abstractmethod
     def run(self, b: Float[Array, "n k"], transposed: bool) -> tuple[Float[Array, "n k"], Report]:
@@ -124,7 +125,12 @@ class Implicit(Factor):
 
     def solve(self, b: Float[Array, "n k"], throw: bool) -> tuple[Float[Array, "n k"], Report]:
         x, report = constant(self).run(constant(b), False)
-        return _solution(self, b, x, throw=throw), report
+        singular = (report.status == 0) & (self.status() != 0) if self.serves_singular else None
+        return _solution(self, b, x, singular, throw=throw), report
+
+    def solve_unjudged(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """A direct solve and its derivatives, for a caller that checks the result itself."""
+        return _solution(self, b, constant(self).run_unjudged(constant(b), False), throw=False)
 
 
 class SymmetricImplicit(Implicit):
@@ -189,16 +195,21 @@ def _change(op: Operator, tangent: Operator, x: Array) -> Array | None:
 
 
 @eqx.filter_custom_jvp
-def _solution(factor: Implicit, b: Array, x: Array, *, throw: bool) -> Array:
-    """`x`, which solves `factor.op @ x = b`, with its derivatives of every order."""
+def _solution(
+    factor: Implicit, b: Array, x: Array, singular: Array | None = None, *, throw: bool
+) -> Array:
+    """`x`, which solves `factor.op @ x = b`, with its derivatives of every order.
+
+    If the matrix is `singular`, `x` has passed on its residual alone, and so must each derivative.
+    """
     return x
 
 
 @_solution.def_jvp
 @full_precision
 def _solution_jvp(primals: Any, tangents: Any, *, throw: bool) -> tuple[Array, Array | None]:
-    (factor, b, x), (d_factor, d_b, _) = primals, tangents
-    x = _solution(factor, b, x, throw=throw)
+    (factor, _, _, *rest), (d_factor, d_b, *_) = primals, tangents
+    x, singular = _solution(*primals, throw=throw), rest[0] if rest else None
     change = _change(factor.op, d_factor.op, x)
     if change is not None:
         d_b = -change if d_b is None else d_b - change
@@ -210,8 +221,13 @@ def _solution_jvp(primals: Any, tangents: Any, *, throw: bool) -> tuple[Array, A
             if is_iterative(factor):
                 x, report = constant(factor).run(v, transposed)
                 return checked(x, report, throw, factor)
-            x = constant(factor).run_unjudged(v, transposed)
-        # A direct method fails only as it did in the forward solve, whose report covers this one.
+            if singular is None:
+                x = constant(factor).run_unjudged(v, transposed)
+            else:
+                x, report = constant(factor).run(v, transposed)
+                status = jnp.where(singular & ~non_finite(v), report.status, 0)
+                x = checked(x, report._replace(status=status), throw, factor)
+        # Any other failure of a direct method is that of the forward solve, whose report covers it.
         # It then gives zeros, which must not wipe out the NaN that the report puts in a cotangent.
         return jnp.where(jnp.isnan(v), v, x)
 

@@ -60,7 +60,7 @@ class Capacitance(eqx.Module):
     def solve(self, b: Float[Array, "m k"]) -> Float[Array, "m k"]:
         """`M⁻¹ b`."""
         r, (before, after) = len(self.before), constant((self.before, self.after))
-        x, _ = self.factor.solve(jnp.concatenate([before @ b[:r], b[r:]]), False)
+        x = self.factor.solve_unjudged(jnp.concatenate([before @ b[:r], b[r:]]))
         return jnp.concatenate([after @ x[:r], x[r:]])
 
     def logdet(self) -> Float[Array, ""]:

@@ -123,6 +123,7 @@ class _Decomposition(Implicit):
     verdict: Int[Array, ""]
     value: Float[Array, ""]
     cause: ClassVar[Status]  # What it means to be singular to working precision.
+    serves_singular: ClassVar[bool] = True
 
     @property
     def outcome(self) -> Int[Array, ""]:
@@ -312,7 +313,8 @@ class LUFactor(_Decomposition):
     def run(self, b: Float[Array, "n k"], transposed: bool) -> tuple[Float[Array, "n k"], Report]:
         x = self.run_unjudged(b, transposed)
         a, units = (self.op.a.T, self.columns) if transposed else (self.op.a, self.rows)
-        return x, judged(self.verdict, int(self.cause), b, lambda: a @ x, units)
+        terms = lambda: diagonal(a)[:, None] * x
+        return x, judged(self.verdict, int(self.cause), b, lambda: a @ x, units, terms)
 
     def method(self) -> Method:
         return Method("LU", 2 * self.size**3 / 3, self.size**2 * self.factors.dtype.itemsize)

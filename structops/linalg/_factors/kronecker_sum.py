@@ -10,7 +10,7 @@ import abc
 import functools
 import typing
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -110,6 +110,7 @@ class ShiftedKroneckerFactor(_Diagonalised):
     vectors: tuple[Float[Array, "size size"] | None, ...]
     outcome: Int[Array, ""]  # A status, or one of the verdicts of doubt.
     cause: int = eqx.field(static=True)
+    serves_singular: ClassVar[bool] = True
 
     def __init__(self, product: Scaling, shift: Float[Array, ""], positive: bool) -> None:
         stored = product.stored(shift.dtype)

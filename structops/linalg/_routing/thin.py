@@ -244,7 +244,7 @@ def _halved_inverse(a: Float[Array, "r r"]) -> tuple[Array, Array]:
     rows = jnp.sqrt(column_scale(fixed.T))
     before, after, _ = whitening_pair(fixed, rows, jnp.sqrt(column_scale(fixed)))
     inner = LUFactor(before @ a @ after)
-    return after, nan_if_failed(inner.solve(before, False)[0], inner.outcome)
+    return after, nan_if_failed(inner.solve_unjudged(before), inner.outcome)
 
 
 def _is_definite_inverse(op: Operator) -> bool:

@@ -4,7 +4,7 @@ Each is a scan over the rows, which carries what the rows so far contribute to t
 triangle is held as its `columns`: `columns[j, k]` is the entry `k` places below `(j, j)`.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -161,6 +161,7 @@ class _BandFactor(Implicit):
 class BandCholeskyFactor(_BandFactor, SymmetricImplicit):
     units: Float[Array, "n 1"]
     stderr: Float[Array, ""]
+    serves_singular: ClassVar[bool] = True
 
     def __init__(self, op: Operator, dtype: np.dtype) -> None:
         self.size, self.op = len(op), op

@@ -43,7 +43,7 @@ def low_rank_spectrum(op: Operator, u: Float[Array, "n r"]) -> Spectrum:
     left, _, right = _lapack.svd(basis[:r])
     rotation, eye = left @ right, jnp.eye(n, r, dtype=u.dtype)
     y = basis + eye @ rotation
-    solved, _ = LUFactor(eye[:r] + basis[:r].T @ rotation).solve(y.T, False)
+    solved = LUFactor(eye[:r] + basis[:r].T @ rotation).solve_unjudged(y.T)
     reflection = Sum([LowRank(-y, solved.T), Identity(n)])
 
     first = reflection._matmul(eye)
