@@ -11,6 +11,7 @@ from structops._core.arrays import as_float, broadcast_batches, result_dtype
 from structops._core.unchecked import unchecked
 from structops.linalg._compile import compiled
 from structops.linalg._factors.base import Factor, constant
+from structops.linalg._factors.composite import judged_whole
 from structops.linalg._krylov.exact import exact
 from structops.linalg._krylov.tolerance import relative_norm
 from structops.linalg._markov.forms import column_forms, has_forms
@@ -148,7 +149,7 @@ def inv_quad_logdet_with(
         inv_quad, value, x, report = factor.quadratic(columns, logdet, throw)
         return (inv_quad, value), x, report
 
-    (inv_quad, value), report = _on_columns(task, f, b, measure)
+    (inv_quad, value), report = _on_columns(task, f, b, measure, logdet)
     # The log-determinant keeps the operator's batch shape, even where `b`'s is larger.
     batch = f._op.batch_shape
     own = (1,) * (value.ndim - len(batch)) + batch
@@ -157,17 +158,24 @@ def inv_quad_logdet_with(
     return (inv_quad[..., 0] if b.ndim == 1 else inv_quad, value), report
 
 
-def _on_columns(task: Any, f: Factorization, b: Array, measure: bool) -> tuple[Any, Report]:
+def _on_columns(
+    task: Any, f: Factorization, b: Array, measure: bool, logdet: bool = False
+) -> tuple[Any, Report]:
     # A float32 factor can't give a float64 answer, and its type must not claim one.
     dtype = min(result_dtype(f._op, b), f._dtype, key=lambda dtype: dtype.itemsize)
 
     def one(factor: Factor, op: Operator, columns: Array) -> tuple[Any, Report]:
         result, x, report = task(factor, columns)
         iterates = getattr(factor, "is_iterative", False)
+
+        def product() -> Array:  # A failure is the report's to raise.
+            return unchecked(exact(constant(op))._matmul)(constant(x))
+
+        if not logdet:  # A singular factor has failed that already.
+            report = judged_whole(factor, report, constant(columns), product)
         if measure and (not iterates or factor.is_direct_for(columns.shape[1])):
-            op, x, fixed = constant((op, x, columns))
-            product = unchecked(exact(op)._matmul)(x)  # A failure is the report's to raise.
-            residuals = relative_norm(fixed - product, fixed)
+            fixed = constant(columns)
+            residuals = relative_norm(fixed - product(), fixed)
             report = report._replace(residual=jnp.max(residuals, initial=0))
         report = report.after(first_failure((non_finite(columns), Status.NON_FINITE)))
         return _settle(result, report, dtype)

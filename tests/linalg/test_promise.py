@@ -374,3 +374,17 @@ def test_so_is_that_of_a_cholesky_factor_in_doubt(form):
     pullback = jax.jit(lambda v: jax.grad(lambda b: v @ so.solve(op, b, throw=False))(inside))
     assert norm(0.3 * a @ pullback(inside) - inside) < 1e-2 * norm(inside)
     assert np.isnan(pullback(np.ones(20, "f"))).all()
+
+
+@pytest.mark.parametrize("join", [so.kron, lambda a, b: a @ b], ids=["kron", "product"])
+def test_a_singular_factor_is_judged_by_the_residual_of_the_whole(join, rng):
+    u = rng.normal(size=(40, 25)).astype("f")
+    op = join(so.Dense(u @ u.T), so.Dense(definite(40, rng, 1e6, False)[0].astype("f")))
+    a = np.float64(op.to_dense())
+    solve = jax.jit(lambda op, b: so.solve(op, b, return_info=True, throw=False))
+    inside = np.float32(u @ rng.normal(size=(25, len(a) // 40))).ravel()
+    x, info = solve(op, inside)
+    assert not info.converged or norm(a @ x - inside) < 0.1 * norm(inside)
+
+    op = join(so.Dense(u @ u.T), so.Dense(definite(40, rng, 10, False)[0].astype("f")))
+    assert norm(np.float64(op.to_dense()) @ solve(op, inside)[0] - inside) < 1e-2 * norm(inside)

@@ -8,7 +8,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from structops.linalg._factors.base import Factor, Method, Quadratic, constant, is_iterative
+from structops.linalg._doubt import SOLVES_ONLY, judged
+from structops.linalg._factors.base import (
+    Factor,
+    Method,
+    Quadratic,
+    constant,
+    is_iterative,
+    parts_of,
+)
+from structops.linalg._factors.direct import DiagonalFactor
+from structops.linalg._factors.padded import PaddedFactor
 from structops.linalg._report import Report
 from structops.operators._batching.mapping import vmap
 from structops.operators._batching.members import Members
@@ -140,6 +150,28 @@ class TransposedFactor(Factor):
 
     def logdet(self, throw: bool) -> tuple[Float[Array, ""], Report]:
         return self.factor.logdet(throw)
+
+
+def judged_whole(factor: Factor, report: Report, b: Array, product: Callable[[], Array]) -> Report:
+    """`report` on a solve, which with a singular factor must show the whole matrix's residual.
+
+    Each factor's own may be small, and still be magnified without bound by the others.
+    """
+    if not (statuses := _chained_statuses(factor, False)):
+        return report
+    cause = _largest(statuses)
+    return report.then(judged(jnp.where(cause != 0, SOLVES_ONLY, 0), cause, b, product))
+
+
+def _chained_statuses(factor: Factor, chained: bool) -> list[Array]:
+    """Those of the parts that solve though singular, and do so in turn with another part."""
+    if getattr(factor, "serves_singular", False):
+        return [factor.status()] if chained else []
+    if isinstance(factor, KroneckerFactor | ProductFactor):
+        chained |= sum(not isinstance(part, DiagonalFactor) for part in factor.factors) > 1
+    elif not isinstance(factor, BlockFactor | PaddedFactor | TransposedFactor):
+        return []
+    return [status for part in parts_of(factor) for status in _chained_statuses(part, chained)]
 
 
 def _weighted_logdet(factors: Iterable[Factor], size: int, throw: bool) -> tuple[Array, Report]:
