@@ -388,3 +388,14 @@ def test_a_singular_factor_is_judged_by_the_residual_of_the_whole(join, rng):
 
     op = join(so.Dense(u @ u.T), so.Dense(definite(40, rng, 10, False)[0].astype("f")))
     assert norm(np.float64(op.to_dense()) @ solve(op, inside)[0] - inside) < 1e-2 * norm(inside)
+
+
+@pytest.mark.full(optimized=False)
+def test_a_singular_base_that_a_solve_misses_leaves_the_fallback_its_derivatives(rng):
+    u, v = rng.normal(size=(40, 38)).astype("f"), rng.normal(size=(80, 4)).astype("f")
+    op = so.block_diag(u @ u.T, np.eye(40, dtype="f")) + so.LowRank(v)
+    assert "Woodbury" in so.explain(op)
+    b, tangent = np.repeat(np.float32([0, 1]), 40), rng.normal(size=80).astype("f")
+    found = jax.jit(lambda op: jax.jvp(lambda b: so.solve(op, b), (b,), (tangent,))[1])(op)
+    expected = np.linalg.solve(np.float64(op.to_dense()), tangent)
+    assert norm(found - expected) < 1e-3 * norm(expected)

@@ -80,7 +80,8 @@ class Factor(Structure):
 
     def quadratic(self, y: Float[Array, "n k"], logdet: bool, throw: bool) -> Quadratic:
         """`yᵀ A⁻¹ y` for each column, with the log-determinant if asked. Override to share work."""
-        x, report = self.solve(y, throw)
+        # A singular part fails the log-determinant, which spares its derivative a callback.
+        x, report = self.solve(y, throw and (not logdet or is_iterative(self)))
         return self._with_logdet(jnp.sum(y * x, axis=0), x, report, logdet, throw)
 
     def is_direct_for(self, columns: int) -> bool:

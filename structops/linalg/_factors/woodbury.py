@@ -115,7 +115,13 @@ class WoodburyFactor(Factor):
         return self.report.status
 
     def solve(self, b: Float[Array, "n k"], throw: bool) -> tuple[Float[Array, "n k"], Report]:
-        return self._finished(b, *self._system.first(b, throw))
+        return self._finished(b, *self._first(b, throw))
+
+    def _first(self, b: Float[Array, "n k"], throw: bool) -> tuple[Array, Array, Array, Report]:
+        """A base that has failed gets zeros, so that its derivatives don't fail a fallback's."""
+        if not isinstance(self.base, DiagonalFactor):
+            b = b * (self.report.status == 0).astype(b.dtype)
+        return self._system.first(b, throw)
 
     def weights(self, b: Float[Array, "n k"]) -> Float[Array, "r k"]:
         """`Vᵀ x` for the `x` that solves for `b`, without the cancellation of that product."""
@@ -146,7 +152,7 @@ class WoodburyFactor(Factor):
         With the weights of the transposed system for `z`, it has no cancellation, and its error is
         the product of the errors of `z` and `w`.
         """
-        start, x, w, report = self._system.first(y, throw)
+        start, x, w, report = self._first(y, throw)
         eps, limit = jnp.finfo(y.dtype).eps, Tolerance.of(None, y.dtype).limit
         fixed, plain = constant((self, y))
         uniform = self.is_gram and isinstance(self.base, DiagonalFactor) and self.aside is None
