@@ -215,3 +215,5 @@ def test_real_poles_and_kinks_stay():
     assert entry(lambda a, b: jnp.exp(-(0.5 / distance(a, b)))) == 0
     rough = jax.jacfwd(jax.grad(lambda a, b: jnp.exp(-distance(a, b))), 1)
     assert np.isnan(entry(lambda a, b: rough(a, b)[0, 0]))
+    potential = jax.jacfwd(lambda a, b: -jnp.log(distance(a, b)))
+    assert np.isnan(entry(lambda a, b: potential(a, b)[0]))

@@ -11,7 +11,7 @@ values and `G_rr s / 2` to derivatives. `G_u` and `G_r` vanish unless the kernel
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,14 +33,16 @@ _MAX_ELEMENTS = 16  # The largest array of roots whose curvature is restored.
 class Root(NamedTuple):
     """The square roots of the multiples of one variable, `square`.
 
-    `roots` maps each to the square root of its multiple. `poles` maps each `0.5 / root`, and
-    `inverse_squares` each `root ** -2`, to its root.
+    `roots` maps each to the square root of its multiple, and `poles` each `0.5 / root` to its root.
+    The derivative of a pole holds `root ** -2`, or in later versions of JAX a quotient by the root.
+    These are the `inverse_squares` and the `quotients`.
     """
 
     square: Any
     roots: dict[Any, float]
     poles: dict[Any, Any]
-    inverse_squares: dict[Any, Any]
+    inverse_squares: set[Any]
+    quotients: set[Any]
 
 
 @functools.lru_cache(maxsize=256)
@@ -52,7 +54,7 @@ def exposed(program: Program) -> Any:
 
     def apply(eqn: Any, args: Sequence[Any]) -> list[Any]:
         name, fixed = eqn.primitive.name, [not isinstance(a, jax.Array) for a in args]
-        if name in ("jit", *nested.CHECKPOINTS) and has_roots(body := nested.bodies(eqn)[0]):
+        if name in ("jit", *nested.CHECKPOINTS) and _matters(body := nested.bodies(eqn)[0]):
             return run(body, *args)
         if eqn.effects or list(jaxprs_in_params(eqn.params)):
             return bind(eqn, args)
@@ -89,6 +91,12 @@ def exposed(program: Program) -> Any:
     return program.jaxpr if closed.consts else closed.jaxpr
 
 
+def _matters(body: Any) -> bool:
+    """Whether it takes a root, or may divide by one."""
+    eqns = equations_within(getattr(body, "jaxpr", body))
+    return has_roots(body) or any(eqn.primitive.name == "div" for eqn in eqns)
+
+
 def find_roots(eqns: Sequence[Any]) -> list[Root]:
     """The square roots among the equations that depend on both points."""
     multiples: dict[Any, tuple[Any, float]] = {}
@@ -104,7 +112,7 @@ def find_roots(eqns: Sequence[Any]) -> list[Root]:
         square, multiple = multiples.get(operand, (operand, 1.0))
         number = next((atom.val for atom in eqn.invars if atom is not operand), 0)
         if name == "sqrt":
-            owner[out] = found.setdefault(square, Root(square, {}, {}, {}))
+            owner[out] = found.setdefault(square, Root(square, {}, {}, set(), set()))
             owner[out].roots[out] = math.sqrt(multiple)
         elif name == "div" and operand is eqn.invars[1]:
             if number == 0.5 and operand in owner:
@@ -112,8 +120,32 @@ def find_roots(eqns: Sequence[Any]) -> list[Root]:
         elif name in ("mul", "div") and number > 0:
             multiples[out] = square, multiple * float(number) ** (1 if name == "mul" else -1)
         elif name == "integer_pow" and eqn.params["y"] == -2 and operand in owner:
-            owner[operand].inverse_squares[out] = operand
+            owner[operand].inverse_squares.add(out)
+    for root in found.values():
+        root.quotients.update(_quotients(eqns, root) if root.poles else ())
     return list(found.values())
+
+
+def _quotients(eqns: Sequence[Any], root: Root) -> Iterator[Any]:
+    """The quotients in `pole * -(t / root)` and in its transpose, `-(pole * t) / root`."""
+    makers = {eqn.outvars[0]: eqn for eqn in eqns if len(eqn.outvars) == 1}
+
+    def operands(atom: Any, name: str) -> list[Any]:
+        eqn = None if isinstance(atom, Literal) else makers.get(atom)
+        return eqn.invars if eqn is not None and eqn.primitive.name == name else []
+
+    def is_among(atom: Any, variables: dict[Any, Any]) -> bool:
+        (atom,) = operands(atom, "broadcast_in_dim") or [atom]
+        return not isinstance(atom, Literal) and atom in variables
+
+    has_pole = lambda atom: any(is_among(a, root.poles) for a in operands(atom, "mul"))
+    is_quotient = lambda atom: any(is_among(a, root.roots) for a in operands(atom, "div")[1:])
+    for out in makers:
+        if has_pole(out):
+            negated = (a for factor in operands(out, "mul") for a in operands(factor, "neg"))
+            yield from filter(is_quotient, negated)
+        elif is_quotient(out) and any(map(has_pole, operands(operands(out, "div")[0], "neg"))):
+            yield out
 
 
 def run_with_limits(
@@ -171,12 +203,17 @@ def _changes(root: Root, removed: Array, moves: Any) -> dict[Any, Callable[..., 
     def inverse_square(r: Array) -> Array:
         return jnp.where(removed, 0, jnp.where(removed, 1, r) ** -2)
 
+    def quotient(t: Array, r: Array) -> Array:
+        gone = (r == 0) & removed.any()  # Under a user's `vmap`, `r` may have more axes.
+        return t * jnp.where(gone, 0, 1 / jnp.where(gone, 1, r))
+
     def of_pole(scale: float, half: Any, r: Array) -> Array:
         pole = jnp.where(removed, 0, 0.5 / jnp.where(removed, 1, r))
         return pole if moves is None else pole + moves[1] / scale
 
     changes: dict[Any, Any] = {v: functools.partial(of_root, s) for v, s in root.roots.items()}
     changes |= {v: functools.partial(of_pole, root.roots[r]) for v, r in root.poles.items()}
+    changes |= dict.fromkeys(root.quotients, quotient)
     return changes | dict.fromkeys(root.inverse_squares if root.poles else (), inverse_square)
 
 
