@@ -378,16 +378,19 @@ def test_so_is_that_of_a_cholesky_factor_in_doubt(form):
 
 @pytest.mark.parametrize("join", [so.kron, lambda a, b: a @ b], ids=["kron", "product"])
 def test_a_singular_factor_is_judged_by_the_residual_of_the_whole(join, rng):
-    u = rng.normal(size=(40, 25)).astype("f")
-    op = join(so.Dense(u @ u.T), so.Dense(definite(40, rng, 1e6, False)[0].astype("f")))
-    a = np.float64(op.to_dense())
+    diagonal = np.float32([1, *[2] * 18, 1 + 2**-22])
+    first = np.float32(0.3) * (np.diag(diagonal) - np.eye(20, k=1) - np.eye(20, k=-1)).astype("f")
     solve = jax.jit(lambda op, b: so.solve(op, b, return_info=True, throw=False))
-    inside = np.float32(u @ rng.normal(size=(25, len(a) // 40))).ravel()
-    x, info = solve(op, inside)
-    assert not info.converged or norm(a @ x - inside) < 0.1 * norm(inside)
+    for cond in (1e6, 1.5):
+        op = join(so.psd(first), so.Dense(definite(20, rng, cond, cond > 10)[0].astype("f")))
+        a = np.float64(op.to_dense())
+        inside = np.float32(first @ rng.normal(size=(20, len(a) // 20))).ravel()
+        x, info = solve(op, inside)
+        assert not info.converged or norm(a @ x - inside) < 0.1 * norm(inside)
+    assert info.converged
 
-    op = join(so.Dense(u @ u.T), so.Dense(definite(40, rng, 10, False)[0].astype("f")))
-    assert norm(np.float64(op.to_dense()) @ solve(op, inside)[0] - inside) < 1e-2 * norm(inside)
+    u = rng.normal(size=(20, 12)).astype("f")
+    assert not solve(join(so.Dense(u @ u.T), so.Dense(np.eye(20, dtype="f"))), 0 * x)[1].converged
 
 
 @pytest.mark.full(optimized=False)

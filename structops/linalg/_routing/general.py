@@ -61,8 +61,8 @@ def factor(op: Operator, plan: Plan) -> Factor:
                 f"solver=so.{name}(max_bytes=...), or use CG or GMRES; for a logdet, CG with key=."
             )
         a = op._dense().astype(plan.dtype)
-        positive = isinstance(solver, Cholesky)
-        found = CholeskyFactor(a, op.is_symmetric) if positive else LUFactor(a, whole=True)
+        positive, whole = isinstance(solver, Cholesky), not plan.chained
+        found = CholeskyFactor(a, op.is_symmetric) if positive else LUFactor(a, whole=whole)
         return eqx.tree_at(lambda f: f.verdict, found, found.verdict + _watch(op, plan))
 
     size = format_bytes(math.prod(plan.batch + op.shape) * plan.dtype.itemsize)

@@ -49,6 +49,7 @@ def _factor(view: View, plan: Plan) -> Factor | None:
         return _factor_of_sum(view, plan)
     if not _is_square(op):
         return general.singular(op, plan)
+    plan = plan.replace(chained=True)
     factors = (
         dispatch.factor(f, plan.part(i).replace(columns=plan.columns * len(op) // len(f)))
         for i, f in enumerate(op.factors)

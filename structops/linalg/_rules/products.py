@@ -26,6 +26,7 @@ def _product(view: View, plan: Plan) -> Factor | None:
     op = view.core
     if not view.is_bare or plan.solver is not None or any(f.shape != op.shape for f in op.factors):
         return None
+    plan = plan.replace(chained=True)
     factors = (dispatch.factor(f, plan.part(i)) for i, f in enumerate(op.factors))
     return ProductFactor(len(op), tuple(factors))
 
