@@ -117,6 +117,19 @@ def test_the_error_bar_covers_the_truth_at_every_noise(rng):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("features", "width", "noise"), [(2, 5, 0.01), (1, 30, 0.1)], ids=["skewed", "rounded"]
+)
+def test_the_error_bar_covers_with_a_nearly_exact_preconditioner(features, width, noise, rng):
+    x = rng.uniform(0, width, (N, features)).astype("f")
+    estimate = lambda x, key: so.logdet(noisy(x, noise), key=key, solver=so.CG(), return_info=True)
+    keys = jax.random.split(KEY, 100)
+    found, info = quick_jit(lambda x: jax.lax.map(lambda key: estimate(x, key), keys))(x)
+    truth = np.linalg.slogdet(rbf(x) + noise * np.eye(N))[1]
+    assert np.mean(abs(np.asarray(found) - truth) < 2 * info.stderr) >= 0.9
+
+
+@pytest.mark.full
 def test_cg_alone_covers_the_truth_until_it_refuses(rng):
     x = rng.uniform(0, 3, (400, 2)).astype("f")
     values, solver = np.linalg.eigvalsh(rbf(x)), so.CG(max_steps=200)
