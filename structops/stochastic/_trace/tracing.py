@@ -191,13 +191,15 @@ def compiled_once(control_flow: Callable[..., Any], *args: Any, **options: Any) 
         if is_traced(jax.lax.iota("int32", 1)):
             return call()
         closed, like = jax.make_jaxpr(call, return_shape=True)()
-        outputs = _execute(Program(closed, (None, None), "model", None), closed.consts)
+        # In later versions of JAX a jaxpr holds its constants, so these become arguments.
+        opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(closed.consts)
+        outputs = _execute(Program(opened, (None, None), "model", None), closed.consts)
     return jax.tree.unflatten(jax.tree.structure(like), outputs)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _execute(program: Program, consts: list[Array]) -> list[Array]:
-    return jax.core.eval_jaxpr(program.jaxpr, consts)
+    return jax.core.eval_jaxpr(program.jaxpr, [], *consts)
 
 
 class Layout:
