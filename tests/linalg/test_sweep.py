@@ -39,8 +39,11 @@ def problems(route, dtype, count):
 def cholesky_residual(a, b):
     """The relative residual of SciPy's Cholesky, in the type of `b`, by the worse triangle.
 
-    Where the matrix is singular to rounding, luck decides which of the two breaks down.
+    Where the matrix is singular to rounding, luck decides which of the two breaks down. The same
+    goes for JAX's routine, which in JAX 0.10 is SciPy's own but later rounds in another order.
     """
+    if np.isnan(jax.lax.linalg.cholesky(a.astype(b.dtype), symmetrize_input=False)).any():
+        return np.inf
     try:
         factors = [scipy.linalg.cho_factor(a.astype(b.dtype), lower) for lower in (False, True)]
     except np.linalg.LinAlgError:
