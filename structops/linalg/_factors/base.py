@@ -131,7 +131,8 @@ class Implicit(Factor):
 
     def solve_unjudged(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """A direct solve and its derivatives, for a caller that checks the result itself."""
-        return _solution(self, b, constant(self).run_unjudged(constant(b), False), throw=False)
+        x = constant(self).run_unjudged(constant(b), False)
+        return _solution(self, b, x, None, throw=False)
 
 
 class SymmetricImplicit(Implicit):
@@ -197,7 +198,7 @@ def _change(op: Operator, tangent: Operator, x: Array) -> Array | None:
 
 @eqx.filter_custom_jvp
 def _solution(
-    factor: Implicit, b: Array, x: Array, singular: Array | None = None, *, throw: bool
+    factor: Implicit, b: Array, x: Array, singular: Array | None, *, throw: bool
 ) -> Array:
     """`x`, which solves `factor.op @ x = b`, with its derivatives of every order.
 
@@ -209,8 +210,8 @@ def _solution(
 @_solution.def_jvp
 @full_precision
 def _solution_jvp(primals: Any, tangents: Any, *, throw: bool) -> tuple[Array, Array | None]:
-    (factor, _, _, *rest), (d_factor, d_b, *_) = primals, tangents
-    x, singular = _solution(*primals, throw=throw), rest[0] if rest else None
+    (factor, b, x, singular), (d_factor, d_b, _, _) = primals, tangents
+    x = _solution(factor, b, x, singular, throw=throw)
     change = _change(factor.op, d_factor.op, x)
     if change is not None:
         d_b = -change if d_b is None else d_b - change
@@ -260,7 +261,7 @@ def forms(
 def _forms_jvp(primals: Any, tangents: Any, *, throw: bool) -> tuple[Array, Array | None]:
     (factor, b, x, partners, _), (d_factor, d_b, *_) = primals, tangents
     k = x.shape[1] - partners.shape[1]
-    x = _solution(factor, b, x, throw=throw)
+    x = _solution(factor, b, x, None, throw=throw)
     change = _change(factor.op, d_factor.op, jnp.concatenate([-x[:, :k], partners], axis=1))
     if d_b is not None:
         change = 2 * d_b if change is None else 2 * d_b + change

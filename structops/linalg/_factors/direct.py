@@ -28,7 +28,6 @@ from structops.linalg._factors.base import (
     Method,
     Quadratic,
     SymmetricImplicit,
-    _solution,
     constant,
     forms,
     unless_failed,
@@ -164,7 +163,7 @@ def _dense_logdet_jvp(primals: Any, tangents: Any) -> tuple[Array, Array | None]
     if d_a is None:
         return _dense_logdet(factor), None
     eye = jnp.eye(factor.size, dtype=d_a.dtype)
-    inverse = _solution(factor, eye, constant(factor).run_unjudged(eye, False), throw=False)
+    inverse = factor.solve_unjudged(eye)
     return _dense_logdet(factor), jnp.sum(inverse.T * d_a)
 
 

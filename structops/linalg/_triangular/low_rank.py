@@ -122,7 +122,7 @@ def low_rank_cholesky(outer: Outer, d: Float[Array, " n"]) -> tuple[Semiseparabl
         lower, w, root = jax.lax.cond(by_roots, _from_roots, _from_block, *known)
         lower = _known_cholesky(block, lower)
         triangle = TriangularFactor(width, Triangular(lower))
-        w = _solution(triangle, coupling, w, throw=False)
+        w = _solution(triangle, coupling, w, None, throw=False)
 
         # `middle - M Vᵀ block⁻¹ U M`, as a sum in which nothing cancels when it becomes small.
         upper = TriangularFactor(width, Triangular(lower.T, lower=False))
