@@ -379,7 +379,7 @@ def test_the_derivative_of_a_singular_solve_is_held_to_its_residual(rng):
 
 
 @pytest.mark.parametrize("form", [so.Banded.to_dense, lambda band: band])
-def test_so_is_that_of_a_cholesky_factor_in_doubt(form):
+def test_the_derivative_of_a_doubtful_cholesky_solve_is_held_to_its_residual(form):
     diagonal = np.float32([1, *[2] * 18, 1 + 2**-22])  # The constant is a null vector, nearly.
     band = so.Banded([diagonal, -1.0, -1.0], [0, 1, -1])
     a, op = np.float64(band.to_dense()), so.psd(form(band) * 0.3)

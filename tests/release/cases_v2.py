@@ -3,6 +3,7 @@
 As in `cases.py`, the files were made from these functions, so a case must never change.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -61,7 +62,9 @@ def effects(v, n=300):
 def near(v):
     """With all earlier points as neighbours, the approximation is the matrix itself."""
     op, matrix = v1.kernel(v, 6)
-    return so.vecchia(op, GRAPH), matrix
+    with jax.ensure_compile_time_eval():
+        graph = so.neighbors(np.arange(6.0), 5)
+    return so.vecchia(op, graph), matrix
 
 
 def long_series(v, order=np.array):
@@ -116,7 +119,6 @@ def cholesky(part, **options):
     return of(lambda op: so.cholesky(op, **options), np.linalg.cholesky, part)
 
 
-GRAPH = so.neighbors(np.arange(6.0), 5)
 filtered = cholesky(lambda v: long_series(v, np.sort), max_bytes=2**16)
 
 NEW = {

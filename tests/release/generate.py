@@ -22,7 +22,8 @@ if __name__ == "__main__":
     from tests.release.cases import SAVED, Values
 
     version = sys.argv[1]
-    cases = importlib.import_module(f"tests.release.cases_{version}".removesuffix("_v1")).CASES
+    module = "cases" if version == "v1" else f"cases_{version}"
+    cases = importlib.import_module(f"tests.release.{module}").CASES
     jax.config.update("jax_disable_most_optimizations", True)
     with zipfile.ZipFile(HERE / version / "saved.zip", "a") as archive:
         for name, case in cases.items():

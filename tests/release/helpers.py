@@ -94,3 +94,12 @@ def assert_matches(loaded, expected, exact=True):
     for found, value in zip(_use(loaded, jnp.asarray(b), exact), wanted, strict=False):
         assert found.shape == value.shape
         np.testing.assert_allclose(found, value, rtol=0, atol=5e-5 * np.abs(value).max())
+
+
+def assert_loads_unchanged(name, version):
+    """Equinox reads the same leaves as `so.load`, and they give the saved matrix."""
+    like, expected = traced(name)
+    loaded = so.load(released(name, version), filled(like))
+    plain = eqx.tree_deserialise_leaves(released(name, version), filled(like))
+    np.testing.assert_equal(*(list(map(np.asarray, jax.tree.leaves(t))) for t in (loaded, plain)))
+    assert_matches(loaded, expected, exact=not is_iterative(name))

@@ -12,6 +12,7 @@ from tests.release.cases import CASES, CHANGING, SAVED, STABLE, Values, formulas
 from tests.release.helpers import (
     archive_of,
     arrays_of,
+    assert_loads_unchanged,
     assert_matches,
     built,
     filled,
@@ -31,11 +32,7 @@ def test_every_file_has_a_case():
 
 @pytest.mark.parametrize("name", STABLE)
 def test_unchanged_leaves_load_by_equinox_too(name):
-    like, expected = traced(name)
-    loaded = so.load(released(name), filled(like))
-    plain = eqx.tree_deserialise_leaves(released(name), filled(like))
-    np.testing.assert_equal(*(list(map(np.asarray, jax.tree.leaves(t))) for t in (loaded, plain)))
-    assert_matches(loaded, expected, exact=not is_iterative(name))
+    assert_loads_unchanged(name, "v1")
 
 
 # Making a factor again is mostly compiling, so `make test` does it for one case of each kind. It

@@ -1,20 +1,9 @@
 """Every file that version 2 saved loads, and gives the matrix that was saved."""
 
-import equinox as eqx
-import jax
-import numpy as np
 import pytest
 
-import structops as so
 from tests.release.cases_v2 import CASES
-from tests.release.helpers import (
-    archive_of,
-    assert_matches,
-    filled,
-    is_iterative,
-    released,
-    traced,
-)
+from tests.release.helpers import archive_of, assert_loads_unchanged
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 QUICK = {"oscillator", "fields", "outputs", "entries", "band", "factorize-band", "inv-vecchia"}
@@ -30,8 +19,4 @@ def test_every_file_has_a_case():
     "name", [n if n in QUICK else pytest.param(n, marks=slower) for n in CASES]
 )
 def test_unchanged_leaves_load_by_equinox_too(name):
-    like, expected = traced(name)
-    loaded = so.load(released(name, "v2"), filled(like))
-    plain = eqx.tree_deserialise_leaves(released(name, "v2"), filled(like))
-    np.testing.assert_equal(*(list(map(np.asarray, jax.tree.leaves(t))) for t in (loaded, plain)))
-    assert_matches(loaded, expected, exact=not is_iterative(name))
+    assert_loads_unchanged(name, "v2")
