@@ -11,8 +11,9 @@ import numpy as np
 
 from structops._storage.leaves import is_key, kept, with_type_of
 from structops.linalg import Factorization, factorize, inv, sqrt
-from structops.linalg._factors.inverse import Inverse
-from structops.linalg._spectral.root import IterativeRoot, Root
+from structops.linalg._structures.inverse import Inverse
+from structops.linalg._structures.iterative.root import IterativeRoot
+from structops.linalg._structures.roots import Root
 from structops.operators import Dense, Operator, psd
 from structops.operators._base import transpose
 from structops.operators._batching.members import Members

@@ -16,9 +16,9 @@ import numpy as np
 
 from structops._storage.derived import each_mapped
 from structops.linalg import GMRES, LU, Cholesky, Factorization
-from structops.linalg._factors.base import Factor
-from structops.linalg._factors.inverse import Inverse
-from structops.linalg._spectral.root import Root
+from structops.linalg._protocol import Factor
+from structops.linalg._structures.inverse import Inverse
+from structops.linalg._structures.roots import Root
 from structops.operators import LowRank, Operator, Triangular
 from structops.operators._base import transpose
 from structops.operators._batching.repeat import Repeat

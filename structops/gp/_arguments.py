@@ -16,9 +16,8 @@ from structops._core.meshes import on_any_mesh
 from structops._core.tiles import plain_type
 from structops.gp._model import Model, Points, over_batches
 from structops.kernels._points import as_points, spread
-from structops.linalg._api import check_options
-from structops.linalg._neighbors.graph import Neighbors
-from structops.linalg._ragged import check_direct
+from structops.linalg import Neighbors
+from structops.linalg._protocol import check_direct, check_options
 from structops.operators._matrices.kernel import Kernel
 from structops.operators._ragged.kernel import holds_ragged, ragged_kernel, split_ragged, widened
 from structops.ragged._checks import known, require

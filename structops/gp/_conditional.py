@@ -1,5 +1,6 @@
 """The posterior covariance as an operator, with its variances and its square root."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,46 +9,27 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from structops._core.arrays import own_settings
-from structops.gp._model import Model, Points, split_linear
-from structops.gp._series import filter_of, moments, smooths_means
-from structops.gp._trend import Apply, Trend
+from structops.gp._model import Model, Points
 from structops.gp._weights import posterior_root
-from structops.linalg._factorization import Factorization
-from structops.linalg._factors.base import is_iterative
-from structops.linalg._krylov.exact import exact
-from structops.linalg._markov.forms import has_forms
-from structops.linalg._plan import Plan
-from structops.linalg._report import Report
-from structops.linalg._routing.dispatch import TABLE, Made, Rule
-from structops.linalg._routing.general import LARGEST_PART
-from structops.linalg._routing.view import View
-from structops.linalg._spectral.symmetric import Eigen, known_root, root_status
-from structops.operators._base import Operator, Symmetry, transpose
+from structops.linalg import Factorization
+from structops.linalg._protocol import Difference, Factor, checked
+from structops.operators._base import Operator, Symmetry
+from structops.operators._exact import exact, exact_product
 from structops.operators._indexing.selection import Selection, are_equal, map_chunks
-from structops.operators._matrices.dense import Dense
 from structops.operators._matrices.kernel import Kernel
 from structops.operators._matrices.low_rank import LowRank
 from structops.operators._ragged.blocks import RaggedBlocks
 from structops.operators._ragged.kernel import RaggedKernel, ragged_kernel
-from structops.operators._structure import Structure, take
+from structops.operators._structure import take
 from structops.ragged._segments import longest
 
 # A solve is quick only on many columns at once, so its chunks are this much wider than usual.
 _WIDER = 32
+_FORMED_ROWS = 4096  # Up to this many new points, a root is found from the dense matrix.
 _WHOLE_ENTRIES = 2**27  # A cross-covariance up to this size may be formed whole.
 
 
-def times(op: Operator, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
-    """A kernel times `x`, in linear time if it can. Large weights cancel, so entries are exact."""
-    rest, thin = split_linear(op) or (op, None)
-    product = 0 if rest is None else exact(rest)._matmul(x)
-    if thin is None:
-        return product  # type: ignore[return-value]
-    outer = thin.outer(x.dtype)
-    return product + outer.u @ (outer.each_scale[:, None] * (outer.right.T @ x))
-
-
-class Conditional(Structure):
+class Conditional(Difference):
     """`prior - crossᵀ A⁻¹ cross`, where `A` is the covariance of the observed targets."""
 
     model: Model
@@ -70,28 +52,27 @@ class Conditional(Structure):
 
     @property
     def is_formed(self) -> bool:
-        """Whether its root is found from the dense matrix."""
         m, n = self.cross.matrix_shape
-        return n <= LARGEST_PART and (not self._iterates or m * n <= _WHOLE_ENTRIES)
+        return n <= _FORMED_ROWS and (not self._factor.is_iterative or m * n <= _WHOLE_ENTRIES)
 
     @property
-    def _iterates(self) -> bool:
-        return is_iterative(self.factorization._factor)  # type: ignore[arg-type]
+    def cancelled(self) -> Float[Array, ""]:
+        return self.prior._diagonal().sum()
 
     @property
-    def _series_trend(self) -> Trend | None:
-        f = self.factorization
-        return Trend.of(f, self.cross) if has_forms(f._factor, self.cross) else None
+    def _factor(self) -> Factor:
+        return self.factorization._factor
+
+    def _checked(self, found: tuple[Array, Any]) -> Array:
+        """A result of the factor's, with a row for each new point."""
+        slots = self.cross.layouts[1] if isinstance(self.cross, RaggedBlocks) else None
+        return checked(*found, rows=slots)
 
     def explained(self, b: Float[Array, "n k"], x: Array | None = None) -> Float[Array, "m k"]:
         """`crossᵀ A⁻¹ b`, where `A⁻¹ b` may be known as `x`."""
-        factor = filter_of(self.factorization._factor, self.cross)
-        if factor is not None and smooths_means(factor):
-            return moments(factor, self.cross, self.model.observed(b))[0]
-        x = self.model.solve(self.factorization, b) if x is None else x
-        if (trend := Trend.of(self.factorization, self.cross)) is not None:
-            return trend.explained(self.model.observed(b), x)
-        return times(transpose(self.cross), x)
+        solved = lambda: self.model.solve(self.factorization, b) if x is None else x
+        mean, report = self._factor.conditional_mean(self.cross, self.model.observed(b), solved)
+        return mean if report is None else self._checked((mean, report))
 
     def _cross(self, index: Selection) -> Float[Array, "n k"]:
         columns = take(self.cross, range(len(self.cross)), index)._dense()
@@ -99,12 +80,12 @@ class Conditional(Structure):
 
     def _matmul(self, x: Float[Array, "m k"]) -> Float[Array, "m k"]:
         with own_settings():
-            return self._applied(lambda op: times(op, x.astype(self.dtype))).astype(x.dtype)
+            return self._applied(lambda op: exact_product(op, x.astype(self.dtype))).astype(x.dtype)
 
-    def _applied(self, apply: Apply) -> Float[Array, "m k"]:
+    def _applied(self, apply: Callable[[Operator], Array]) -> Float[Array, "m k"]:
         """This matrix times some `x`, where `apply` multiplies any operator by that `x`."""
-        if (trend := self._series_trend) is not None:
-            return trend.covariances(self.prior, apply)
+        if (found := self._factor.conditional_product(self.cross, self.prior, apply)) is not None:
+            return self._checked(found)
         return apply(self.prior) - self.explained(apply(self.cross))
 
     def _dense(self) -> Float[Array, "m m"]:
@@ -115,34 +96,25 @@ class Conditional(Structure):
             return self._applied(columns).T
 
         with own_settings():
-            if m * n > _WHOLE_ENTRIES or has_forms(f._factor, self.cross):
+            if m * n > _WHOLE_ENTRIES or self._factor.has_forms(self.cross):
                 matrix = map_chunks(some, np.arange(m), width=n // _WIDER)
             else:
                 cross = self._cross(range(m))
                 weights = self.model.solve(f, cross)
-                if self._iterates:  # This leaves an error of second order, and no less.
+                if self._factor.is_iterative:  # This leaves an error of second order, and no less.
                     cross = 2 * cross - exact(f._op)._matmul(weights)
                 matrix = self.prior._dense().astype(self.dtype) - cross.T @ weights
         return (matrix + matrix.T) / 2 - jnp.diag(jnp.minimum(jnp.diagonal(matrix), 0))
 
     def _diagonal(self) -> Float[Array, " m"]:
-        f: Any = self.factorization
-        if (factor := filter_of(f._factor, self.cross)) is not None:
-            return moments(factor, self.cross)[1]
-        cross, prior = self.cross, self.prior._diagonal().astype(self.dtype)
-        if isinstance(cross, RaggedBlocks):
-            explained = f.inv_quad(RaggedKernel(cross)).values
-        elif (trend := self._series_trend) is not None:
-            with own_settings():
-                return jnp.maximum(trend.variances(prior), 0)
-        elif has_forms(f._factor, cross):
-            explained = f.inv_quad(cross)
-        else:
-            some, (n, m) = lambda index: f.inv_quad(self._cross(index)), cross.matrix_shape
-            # A direct method factorises for each chunk, which may then be as large as the matrix.
-            least = n if f._factor.is_direct_for(m) else 16
-            explained = map_chunks(some, np.arange(m), width=n // _WIDER, least=least)
-        return jnp.maximum(prior - explained, 0)
+        factor, prior = self._factor, self.prior._diagonal().astype(self.dtype)
+        with own_settings():
+            if factor.has_forms(self.cross):
+                found = factor.conditional_variance(self.cross, prior)
+            else:
+                explained, report = factor.forms_by_chunks(self._cross, len(self))
+                found = prior - explained, report
+        return jnp.maximum(self._checked(found), 0)
 
     def _transpose(self) -> Operator:
         return self
@@ -174,26 +146,22 @@ def by_segment(op: Conditional, new: Points) -> RaggedKernel:
     return ragged_kernel(lambda x: Kernel._of(entry, x), slots, None)
 
 
-def floored_root(a: Float[Array, "m m"], scale: Float[Array, ""]) -> tuple[Array, Int[Array, ""]]:
-    """The root of a matrix that has the rounding errors of one of norm `scale`, and its status.
+class Block(Difference):
+    """One segment's posterior covariance, and the trace of its prior."""
 
-    The errors move eigenvalues both ways. The most negative one shows how far, and positive ones
-    as small are left out too, since they would add to every variance.
-    """
-    values, vectors, status = Eigen.of(a, True)
-    floor = jnp.maximum(-values[0], jnp.finfo(a.dtype).eps * jnp.abs(values[-1]) / len(a))
-    root = (vectors * jnp.sqrt(jnp.where(values > floor, values, 0))[None]) @ vectors.T
-    root = known_root(a, (root + root.T) / 2, vectors, jnp.sqrt(jnp.maximum(values, floor)))
-    indefinite = root_status(jnp.append(values, jax.lax.stop_gradient(scale)), len(a))
-    return root, jnp.where(status == 0, indefinite, status)
+    a: Float[Array, "m m"]
+    prior: Float[Array, ""]
 
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return len(self.a), len(self.a)
 
-def _root(view: View, plan: Plan) -> Made | None:
-    if plan.solver is not None or not view.core.is_formed:
-        return None
-    scale = jnp.abs(view.scale * view.core.prior._diagonal().sum()).astype(plan.dtype)
-    root, status = floored_root(view.op._dense().astype(plan.dtype), scale)
-    return Dense(root), Report.exact(status, plan.dtype)
+    @property
+    def cancelled(self) -> Float[Array, ""]:
+        return self.prior
 
+    def _matmul(self, x: Float[Array, "m k"]) -> Float[Array, "m k"]:
+        return self.a @ x
 
-TABLE[Conditional] = Rule(root=_root)
+    def _dense(self) -> Float[Array, "m m"]:
+        return self.a

@@ -6,15 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from structops._core.derivatives import clipped_sqrt
 from structops._core.errors import guarded
-from structops.gp._model import Model, Points, split_linear
+from structops.gp._model import Model, Points
 from structops.kernels import _points
-from structops.linalg._functions import sqrt
-from structops.linalg._plan import Plan
-from structops.linalg._report import raise_if_failed
-from structops.linalg._rules.markov import sampling_root
-from structops.linalg._spectral.symmetric import clipped_sqrt
+from structops.linalg import factorize, sqrt
+from structops.linalg._protocol import checked
 from structops.operators._base import Operator
+from structops.operators._recognition.series import is_long_series, split_linear
 from structops.ragged._ragged import Ragged
 from structops.ragged._segments import longest
 
@@ -44,11 +43,18 @@ def prior_draws(
         weights = jax.random.normal(keys[1], (thin.rank, count), dtype)
         draws += outer.u @ (clipped_sqrt(scales)[:, None] * weights)
     if rest is not None:
-        made = sampling_root(rest, Plan.of(dtype, True))
-        if made is not None:
-            raise_if_failed(made[1])
-        draws += colored(sqrt(rest) if made is None else made[0], keys[2], count).astype(dtype)
+        draws += _colored_by_state(rest, keys[2], count).astype(dtype)
     return draws
+
+
+def _colored_by_state(op: Operator, key: PRNGKeyArray, count: int) -> Float[Array, "n count"]:
+    """Samples of a state-space kernel, which has no noise and may be singular."""
+    made = factorize(op, throw=False)._factor.wide_root() if is_long_series(op) else None
+    return (
+        colored(sqrt(op), key, count)
+        if made is None
+        else checked(colored(made[0], key, count), made[1])
+    )
 
 
 def joint_draws(

@@ -13,21 +13,15 @@ from structops._core.arrays import result_dtype
 from structops._core.closure import Hoisted
 from structops.gp._masked import Masked
 from structops.kernels._points import count
-from structops.linalg._factorization import Factorization
-from structops.linalg._markov.factor import total_state
-from structops.linalg._neighbors.graph import Neighbors
-from structops.linalg._neighbors.vecchia import vecchia
-from structops.linalg._plan import Plan
-from structops.linalg._routing.thin import Thin, split_thin
-from structops.linalg._rules.markov import serves
-from structops.linalg._solvers import Solver
+from structops.linalg import Factorization, Neighbors, vecchia
+from structops.linalg._protocol import Solver
 from structops.operators._base import Operator, Symmetry
 from structops.operators._matrices.kernel import Kernel
 from structops.operators._ragged.blocks import RaggedBlocks
 from structops.operators._ragged.kernel import RaggedKernel, ragged_kernel
+from structops.operators._recognition.series import is_long_series, split_linear
 from structops.ragged._layout import rows as by_row
 from structops.ragged._ragged import Ragged
-from structops.ragged._segments import longest
 
 
 class Points(NamedTuple):
@@ -100,8 +94,7 @@ class Model(eqx.Module):
         parts = split_linear(self.matrix(self.points))
         if parts is None or self.solver is not None:
             return False
-        length = len(self.kernel) if self.rows is None else longest(self.rows)
-        return parts[0] is None or serves(parts[0], Plan.of(self.dtype, True), length)
+        return parts[0] is None or is_long_series(parts[0])
 
     @property
     def idle_noise(self) -> Float[Array, ""] | None:
@@ -136,14 +129,6 @@ class Model(eqx.Module):
 
 def flat(result: Any) -> Array:
     return result.values if isinstance(result, Ragged) else result
-
-
-def split_linear(op: Operator) -> tuple[Operator | None, Thin | None] | None:
-    """A kernel as a state-space part and a part of low rank, if its products take linear time."""
-    rest, thin = split_thin(op)
-    if rest is not None and total_state(op) < np.inf:
-        return op, None
-    return (rest, thin) if rest is None or total_state(rest) < np.inf else None
 
 
 def over_batches(fn: Callable[..., Any], *args: tuple[Any, tuple[int, ...]]) -> Any:

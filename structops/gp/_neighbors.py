@@ -12,8 +12,7 @@ from structops.gp._model import Model, Points
 from structops.gp._search import closeness, nearest
 from structops.kernels._base import Combination, Constant
 from structops.kernels._stationary import Radial
-from structops.linalg._api import solve
-from structops.linalg._solvers import Cholesky
+from structops.linalg import Cholesky, solve
 from structops.operators._base import Symmetry, with_symmetry
 from structops.operators._indexing.selection import Positions, map_chunks
 from structops.operators._matrices.dense import Dense

@@ -10,19 +10,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from structops._core.arrays import as_size, broadcast_batches, check_fixed
+from structops._core.errors import raise_if
 from structops._core.meshes import on_any_mesh
 from structops.gp import _conditional
 from structops.gp._arguments import as_keys, as_new, as_shape
-from structops.gp._conditional import Conditional, by_segment, floored_root
+from structops.gp._conditional import Block, Conditional, by_segment
 from structops.gp._draws import as_samples, colored, joint_draws
-from structops.gp._model import Model, Points, flat, over_batches
+from structops.gp._model import Model, Points, over_batches
 from structops.gp._neighbors import from_neighbors
 from structops.gp._weights import posterior_root
-from structops.linalg._api import solve
-from structops.linalg._compile import compiled
-from structops.linalg._factorization import Factorization, finish
-from structops.linalg._functions import inv, sqrt
-from structops.linalg._report import Report, nan_if_failed
+from structops.linalg import Factorization, inv, sqrt
+from structops.linalg._protocol import checked, compiled
 from structops.operators._base import Operator
 from structops.operators._matrices.dense import Dense
 from structops.operators._ragged.function import each_matrix
@@ -30,6 +28,10 @@ from structops.ragged._ragged import Ragged
 from structops.ragged._tile_loop import By
 
 _SYMBOLIC_CHUNK = 256
+_NO_ROOT = (
+    "A posterior covariance is non-finite or not positive semidefinite, so it has no samples. "
+    "Check the points and the parameters, add to the noise, or use float64."
+)
 
 
 class Posterior(eqx.Module):
@@ -205,20 +207,26 @@ def _sample(p: Any, new: Points, key: PRNGKeyArray, count: int) -> Float[Array, 
         return mean + colored(sqrt(op), key, count)
 
     def segment(tile: Any, a: Array, white: Array, prior: Array) -> list[Array]:
-        root, status = floored_root(a, jnp.sum(prior, where=tile.row_mask))
-        return [nan_if_failed(root @ jnp.where(tile.row_mask[:, None], white, 0), status), status]
+        block = Block(a, jnp.sum(prior, where=tile.row_mask))
+        root, info = sqrt(block, return_info=True, throw=False)
+        return [root @ jnp.where(tile.row_mask[:, None], white, 0), (~info.converged).astype(int)]
 
     white = jax.random.normal(key, (len(op), count), op.dtype)
     inputs = [(By.ROW, white), (By.ROW, op.prior._diagonal().astype(op.dtype))]
-    draws, status = each_matrix(by_segment(op, new)._one, segment, inputs, [By.ROW, By.SEGMENT])
-    return finish((mean + draws, Report.exact(status, op.dtype)), False, True)
+    draws, failed = each_matrix(by_segment(op, new)._one, segment, inputs, [By.ROW, By.SEGMENT])
+    raise_if(failed > 0, _NO_ROOT)
+    return mean + draws
 
 
 def _leave_one_out(p: Any, new: None, key: None, option: None) -> tuple[Array, Array]:
     """Section 5.4.2 of Rasmussen and Williams (2006)."""
-    model, op = p._model, p._model.covariance()
-    weights = solve(op, p._centred, solver=model.solver) if p._weights is None else p._weights
-    precisions = model.observed(flat(inv(op, solver=model.solver).diagonal()), 1)
+    model, weights = p._model, p._weights
+    if p._factorization is None:
+        inverse = inv(model.covariance(), solver=model.solver)
+        weights, precisions = inverse @ p._centred, inverse.diagonal()
+    else:
+        precisions = checked(*p._factorization._factor.inverse_diagonal(), rows=model.rows)
+    precisions = model.observed(precisions, 1)
     if model.rows is not None:
         precisions = jnp.where(model.rows.slot_mask, precisions, 1)
     mean = model.mean_at(model.points) + p._centred - weights / precisions

@@ -13,11 +13,8 @@ from structops.gp._arguments import as_keys, as_model, as_shape, as_targets
 from structops.gp._draws import as_samples, prior_draws
 from structops.gp._model import Model, over_batches
 from structops.gp._posterior import Posterior
-from structops.linalg._api import factorize, inv_quad_logdet
-from structops.linalg._compile import compiled
-from structops.linalg._neighbors.graph import Neighbors
-from structops.linalg._report import nan_if_failed
-from structops.linalg._solvers import Solver
+from structops.linalg import Neighbors, factorize, inv_quad_logdet
+from structops.linalg._protocol import Solver, compiled, nan_if_failed
 from structops.operators._base import Operator
 from structops.ragged._ragged import Ragged
 from structops.ragged._segments import add_up

@@ -3,18 +3,18 @@
 A weight's variance falls as 1 / n, and a subtraction from the prior's would lose it.
 """
 
+from typing import Any, cast
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from structops._core.derivatives import clipped_sqrt, constant
 from structops._core.errors import guarded
 from structops.gp._draws import NEGATIVE
 from structops.gp._model import Model, Points
-from structops.linalg import _lapack
-from structops.linalg._api import solve
-from structops.linalg._factors.base import constant
-from structops.linalg._functions import cholesky
-from structops.linalg._routing.thin import as_thin
-from structops.linalg._spectral.symmetric import clipped_sqrt
+from structops.linalg import cholesky, eigh, solve
+from structops.operators import psd
+from structops.operators._recognition.low_rank import as_thin
 
 
 def posterior_root(model: Model, new: Points) -> Float[Array, "m r"] | None:
@@ -31,8 +31,17 @@ def posterior_root(model: Model, new: Points) -> Float[Array, "m r"] | None:
     # The precision of the weights is `stackedᵀ stacked`. In the basis `whitening`, it is near the
     # identity, and so forming it loses nothing.
     stacked = jnp.vstack([seen, jnp.eye(thin.rank, dtype=dtype)])
-    lengths = jnp.linalg.norm(constant(stacked), axis=0)
-    _, values, vectors = _lapack.svd(stacked / lengths[None])
-    whitening = vectors.T / values[None] / lengths[:, None]
+    whitening = jnp.eye(thin.rank, dtype=dtype)
+    for _ in range(2):  # A Gram matrix keeps half of the digits, so each pass finds half.
+        whitening = whitening @ _whitening(constant(stacked) @ whitening)
     white = stacked @ whitening
     return solve(cholesky(white.T @ white), (outer.right * prior @ whitening).T).T
+
+
+def _whitening(a: Float[Array, "n r"]) -> Float[Array, "r r"]:
+    """What makes the columns of `a` orthonormal, as far as their Gram matrix shows."""
+    lengths = jnp.linalg.norm(a, axis=0)
+    unit = a / lengths[None]
+    values, vectors = cast(Any, eigh(psd(unit.T @ unit), throw=False))
+    floor = jnp.finfo(a.dtype).eps * values[-1]
+    return vectors / jnp.sqrt(jnp.maximum(values, floor))[None] / lengths[:, None]

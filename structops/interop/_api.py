@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
-from structops.linalg._solvers import Solver
+from structops.linalg._protocol import Solver
 from structops.operators._base import Operator
 from structops.operators._matrices.dense import as_operator
 

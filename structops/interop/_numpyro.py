@@ -11,8 +11,7 @@ from numpyro.distributions import Distribution, constraints
 
 from structops import linalg
 from structops._core.arrays import as_float, broadcast_batches, result_dtype, usual_promotion
-from structops.linalg._api import check_options
-from structops.linalg._solvers import Solver
+from structops.linalg._protocol import Solver, check_options
 from structops.operators import psd
 from structops.operators._algebra import check_square
 from structops.operators._matrices.dense import as_operator

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 
 from structops.operators._base import batch_marker
-from structops.operators._structure import is_operator
+from structops.operators._sharding.devices import mesh_of
 
 
 def as_one_program(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,21 +23,6 @@ def as_one_program(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         is_eager = not isinstance(batch_marker(), jax.core.Tracer)
-        return (program if is_eager and _can_trace(args) else fn)(*args)
+        return (program if is_eager and mesh_of(args) is None else fn)(*args)
 
     return call
-
-
-def _can_trace(tree: Any) -> bool:
-    """A user's subclass need not be traceable, unless a solver has traced it already.
-
-    An adapter calls a user's code too, whose errors would change their type inside a program.
-    """
-    for op in filter(is_operator, jax.tree.leaves(tree, is_leaf=is_operator)):
-        module = type(op).__module__
-        is_ours = module.startswith("structops.") and not module.startswith("structops.interop.")
-        if op._mesh is not None or not is_ours:
-            return False
-        if not module.startswith("structops.linalg.") and not _can_trace(list(vars(op).values())):
-            return False
-    return True

@@ -15,9 +15,8 @@ import scipy.linalg
 from scipy.spatial.distance import cdist
 
 import structops as so
-from structops.linalg._plan import CROSSOVER
-from structops.linalg._routing.general import FALLBACK_SIZE
-from structops.linalg._routing.view import WOODBURY_SIZE
+from structops.linalg._protocol.plan import CROSSOVER, DENSE_ROWS
+from structops.linalg._protocol.view import WOODBURY_SIZE
 from tests.linalg.series import KERNELS, matrix
 
 
@@ -169,7 +168,7 @@ def times(n, rng, cond, unscaled):
 
 
 def state_space(name):
-    n, kernel = FALLBACK_SIZE + 44, KERNELS[name][0]
+    n, kernel = DENSE_ROWS + 44, KERNELS[name][0]
     return Route(
         functools.partial(times, n),
         lambda t, v, s: (v * so.Kernel(kernel(1.0, 1.0), t)).add_diagonal(s),
@@ -270,10 +269,10 @@ ROUTES = {
         lambda a, b, s: np.kron(a, b) + s * np.eye(240),
         "eigenvectors",
     ),
-    "tasks, below": tasks(FALLBACK_SIZE // 8, "Cholesky"),
-    "tasks, above": tasks(FALLBACK_SIZE // 8 + 1, "joint"),
-    "grid, below": bordered(FALLBACK_SIZE, "Cholesky"),
-    "grid, above": bordered(FALLBACK_SIZE + 1, "Schur"),
+    "tasks, below": tasks(DENSE_ROWS // 8, "Cholesky"),
+    "tasks, above": tasks(DENSE_ROWS // 8 + 1, "joint"),
+    "grid, below": bordered(DENSE_ROWS, "Cholesky"),
+    "grid, above": bordered(DENSE_ROWS + 1, "Schur"),
     "state space, rough": state_space("12"),
     "state space, smooth": state_space("52"),
     "band": Route(

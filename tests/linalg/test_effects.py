@@ -71,7 +71,7 @@ def dense_likelihood(op, y):
 @pytest.fixture
 def no_fallback(monkeypatch):
     """Otherwise a dense factorisation would hide any failure."""
-    monkeypatch.setattr("structops.linalg._routing.general.with_fallback", lambda f, *_, **__: f)
+    monkeypatch.setattr("structops.linalg._plan.Planner.fallback", lambda *_, **__: None)
     yield
     jax.clear_caches()
 

@@ -17,7 +17,7 @@ N = 90
 @pytest.fixture(autouse=True)
 def iterate_early(monkeypatch):
     """Make `N` rows too many to be formed when `k` is given."""
-    monkeypatch.setattr("structops.linalg._spectral.eigh._LARGEST_DENSE", N - 1)
+    monkeypatch.setattr("structops.linalg._api.eigh._LARGEST_DENSE", N - 1)
 
 
 def rotated(d):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import structops as so
-from structops.linalg._plan import CROSSOVER
+from structops.linalg._protocol.plan import CROSSOVER
 from tests.operators.zoo import assert_close, rbf
 
 

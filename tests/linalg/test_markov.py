@@ -9,8 +9,6 @@ import scipy.linalg
 import structops as so
 from structops import kernels
 from structops.kernels._markov.lanes import Lanes
-from structops.linalg._plan import Plan
-from structops.linalg._rules.markov import sampling_root
 from tests.linalg.series import KERNELS, awkward_times, likelihood, matrix, slope
 
 pytestmark = pytest.mark.usefixtures("unoptimised", "x64")
@@ -250,7 +248,7 @@ def test_a_ragged_solve_near_a_singular_matrix_is_right_or_fails():
 
 
 def root_of(op):
-    root, report = sampling_root(op, Plan.of(op.dtype, False))
+    root, report = so.factorize(op, throw=False)._factor.wide_root()
     return root @ jnp.eye(root.shape[1]), report.status
 
 

@@ -10,7 +10,7 @@ import pytest
 import scipy.spatial
 
 import structops as so
-from structops.linalg._krylov.preconditioner import Preconditioner
+from structops.linalg._structures.iterative.preconditioner import preconditioner_for
 
 N, RANK = 1100, 256  # Just large enough for neighbours, and the default rank at that size.
 
@@ -36,7 +36,7 @@ def test_each_member_chooses_and_its_three_uses_agree(x64):
     x, cases = points().astype(float), np.array([[0.04, 0.01], [0.3, 1e-4], [0.3, 0.5]])
 
     def parts(case):
-        p = Preconditioner(kernel(x, *case), None, x.dtype, neighbors=True)
+        p = preconditioner_for(kernel(x, *case), None, x.dtype, neighbors=True)
         root = p.color(jnp.eye(N))
         return root, p.solve(root), p.logdet, p.has_neighbors, p.w.any(axis=1).sum()
 
@@ -121,5 +121,5 @@ def test_a_file_without_neighbours_loads(rng):
 
 def test_an_operator_with_quick_products_is_not_searched():
     op = so.kron(*[so.psd(jnp.eye(40) + 1)] * 2).add_diagonal(jnp.ones(1600))
-    made = jax.eval_shape(lambda: Preconditioner(op, None, op.dtype, neighbors=True))
+    made = jax.eval_shape(lambda: preconditioner_for(op, None, op.dtype, neighbors=True))
     assert made.innovations is None

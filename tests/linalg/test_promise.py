@@ -14,9 +14,9 @@ from scipy.spatial.distance import cdist
 
 import structops as so
 from structops._core.arrays import full_precision
-from structops.linalg._krylov import factors
-from structops.linalg._krylov.dense_pass import dense_pass
-from structops.linalg._plan import CROSSOVER
+from structops.linalg._protocol.plan import CROSSOVER
+from structops.linalg._structures.iterative import factor
+from structops.linalg._structures.iterative.dense_pass import dense_pass
 from tests.linalg.routes import definite, quick_jit, rbf
 from tests.linalg.series import matrix
 from tests.operators.zoo import assert_close
@@ -322,7 +322,7 @@ def test_a_vmap_past_the_memory_limit_warns(call):
 
 
 def test_many_columns_go_in_chunks(monkeypatch, rng):
-    monkeypatch.setattr(factors, "MAX_BYTES", 8 * 31 * 4 * 3)
+    monkeypatch.setattr(factor, "MAX_BYTES", 8 * 31 * 4 * 3)
     x, b = rng.normal(size=(31, 1)).astype("f"), rng.normal(size=(31, 7)).astype("f")
     found = so.solve(noisy(x, 1.0), b, solver=so.CG(rank=0))
     assert_close(found, np.linalg.solve(rbf(x) + np.eye(31), b), 1e-4)

@@ -7,7 +7,7 @@ import pytest
 import scipy.linalg
 
 import structops as so
-from structops.linalg._spectral.rational import inverse_root_rule
+from structops.linalg._numerics.rational import inverse_root_rule
 from tests.linalg.spectra import NAMES, families, run, slope, value_and_slopes, with_spectrum
 from tests.operators.zoo import assert_close, rbf
 

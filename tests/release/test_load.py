@@ -10,7 +10,7 @@ import pytest
 
 import structops as so
 from structops._core.closure import Hoisted
-from structops.linalg._spectral.root import SpectralRoot
+from structops.linalg._structures.roots import SpectralRoot
 from tests.release import cases
 from tests.release.cases import OTHER, Values
 from tests.release.helpers import arrays_of, assert_matches, filled, released, saved, traced

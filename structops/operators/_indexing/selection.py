@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from structops._core.chunks import in_chunks
+
 Positions: TypeAlias = Int[Array, " k"] | Int[np.ndarray, " k"]
 Selection: TypeAlias = range | Positions
 
@@ -74,11 +76,7 @@ def are_equal(rows: Selection, columns: Selection) -> bool:
 
 def map_chunks(fn: Callable[..., _Tree], *indices: Positions, width: int, least: int = 16) -> _Tree:
     """`fn(*indices)`, a few positions at a time. One position takes `width` numbers of memory."""
-    count = len(indices[0])
-    chunk = max(_CHUNK_ENTRIES // max(width, 1), least)
-    if count <= chunk:
+    most = max(_CHUNK_ENTRIES // max(width, 1), least)
+    if len(indices[0]) <= most:
         return fn(*indices)
-    chunk = -(-count // -(-count // chunk))  # As many chunks, with the least padding.
-    chunks = [jnp.pad(i, (0, -count % chunk), mode="edge").reshape(-1, chunk) for i in indices]
-    out = jax.lax.map(jax.checkpoint(lambda index: fn(*index), prevent_cse=False), chunks)
-    return jax.tree.map(lambda a: a.reshape(len(a) * chunk, *a.shape[2:])[:count], out)
+    return in_chunks(jax.checkpoint(fn, prevent_cse=False), indices, most, "edge")

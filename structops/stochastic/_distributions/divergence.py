@@ -10,15 +10,15 @@ from jaxtyping import Array, Float
 from structops import ragged
 from structops._core.arrays import broadcast_batches, result_dtype, usual_promotion
 from structops.linalg import inv, logdet, solve
-from structops.linalg._routing.thin import as_thin
-from structops.linalg._routing.view import read
-from structops.linalg._sparse.kinds import is_band
+from structops.linalg._protocol import read
 from structops.operators import Diagonal, Operator, psd
 from structops.operators._batching.mapping import broadcast_map
 from structops.operators._composites.kronecker import Kronecker
 from structops.operators._composites.scaled import diagonal_values, is_diagonal, unscale, unscaled
 from structops.operators._composites.sum import terms_of
 from structops.operators._ragged.kernel import RaggedKernel
+from structops.operators._recognition.low_rank import as_thin
+from structops.operators._recognition.sparse import is_band
 from structops.stochastic._distributions.elementwise import Bernoulli, Categorical, Normal, expected
 from structops.stochastic._distributions.multivariate_normal import MultivariateNormal
 

@@ -1,0 +1,1 @@
+"""The public calls. They check arguments, compile, and turn a failed report into an error."""

@@ -1,1 +1,0 @@
-"""Matrices that are prepared for solves by a direct method."""

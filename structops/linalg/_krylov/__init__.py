@@ -1,1 +1,0 @@
-"""Methods that need only products."""

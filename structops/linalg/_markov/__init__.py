@@ -1,1 +1,0 @@
-"""Exact methods in linear time for kernels that are state-space models."""

@@ -1,1 +1,0 @@
-"""Nearest neighbours, and the matrices in which each variable depends on its neighbours alone."""

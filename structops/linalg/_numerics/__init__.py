@@ -1,0 +1,1 @@
+"""Numerical methods. They take arrays and functions, and know no operator or report."""

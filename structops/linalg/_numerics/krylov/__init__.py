@@ -1,0 +1,1 @@
+"""Methods that need only products, and CG's preconditioner."""

@@ -1,0 +1,1 @@
+"""The search for neighbours, and the regression of each variable on its own."""

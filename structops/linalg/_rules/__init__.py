@@ -1,1 +1,0 @@
-"""How each structure is solved, inverted and decomposed: one structure a file."""

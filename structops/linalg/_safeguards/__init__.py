@@ -1,0 +1,1 @@
+"""A method computes, and this judges: refining, checking and falling back, written once."""

@@ -1,1 +1,0 @@
-"""The dense methods for each segment of a ragged kernel."""

@@ -1,1 +1,0 @@
-"""Direct methods for sparse structure: bands, and sums of `Z @ G @ Z.T`."""

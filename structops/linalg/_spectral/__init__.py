@@ -1,1 +1,0 @@
-"""Square roots and eigendecompositions."""

@@ -1,0 +1,1 @@
+"""Each structure in one place: its rule, its factor, and its roots and spectrum."""

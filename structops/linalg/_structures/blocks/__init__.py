@@ -1,0 +1,1 @@
+"""A block-diagonal matrix, block by block."""

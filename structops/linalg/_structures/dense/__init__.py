@@ -1,0 +1,1 @@
+"""A matrix that is formed: Cholesky, LU and eigenvectors."""

@@ -1,0 +1,93 @@
+"""The eigendecomposition and the square root of a stored symmetric matrix, with derivatives."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from structops._core.derivatives import constant
+from structops.linalg._numerics import lapack
+from structops.linalg._numerics.dense import dense_eigh, flaws, grain, known_root
+from structops.linalg._numerics.norms import non_finite
+from structops.linalg._protocol.plan import Made, Plan, Rule, Spectrum, of_type
+from structops.linalg._protocol.report import Report, Status, first_failure
+from structops.linalg._protocol.view import Difference, View
+from structops.linalg._safeguards.verdicts import root_status
+from structops.operators._base import Operator
+from structops.operators._matrices.dense import Dense
+
+
+class Eigen(NamedTuple):
+    """Ascending eigenvalues and their vectors, as constants."""
+
+    values: Float[Array, " n"]
+    vectors: Float[Array, "n n"]
+    status: Int[Array, ""]
+
+    @staticmethod
+    def of(a: Float[Array, "n n"], declared_symmetric: bool) -> "Eigen":
+        a = constant(a)
+        status = first_failure(
+            (non_finite(a), Status.NON_FINITE),
+            (flaws(a, declared_symmetric, lenient=True)[1], Status.NOT_SYMMETRIC),
+        )
+        return Eigen(*lapack.eigh(jnp.where(status == 0, a, 0)), status)
+
+    def root_status(self, a: Float[Array, "n n"]) -> Int[Array, ""]:
+        """Whether `a`, whose decomposition this is, has a real root.
+
+        A difference, such as a posterior covariance, keeps the rounding of its larger terms.
+        """
+        a, top = constant(a), jnp.max(jnp.abs(self.values))
+        inherited = 4 * (
+            len(a) * grain(a) + jnp.minimum(jnp.linalg.norm(a - a.T), 100 * len(a) * grain(a))
+        )
+        status = root_status(self.values + jnp.minimum(inherited, top / 4), len(a))
+        return jnp.where(self.status != 0, self.status, status)
+
+
+def dense_spectrum(a: Float[Array, "n n"], declared_symmetric: bool) -> Spectrum:
+    eigen = Eigen.of(a, declared_symmetric)
+    values, vectors = dense_eigh(a, eigen.values, eigen.vectors)
+    return Spectrum(values, Dense(vectors), Report.exact(eigen.status, a.dtype))
+
+
+def dense_root(a: Float[Array, "n n"], eigen: Eigen) -> Float[Array, "n n"]:
+    """The PSD root of `a`.
+
+    An eigenvalue within the rounding of the entries that make it up counts as 0 in the root, and
+    as that rounding in the derivative, which so stays finite.
+    """
+    values, vectors, _ = eigen
+    noise = jnp.finfo(a.dtype).eps * (jnp.abs(jnp.diagonal(constant(a))) @ vectors**2)
+    return _root_above(noise, a, values, vectors)
+
+
+def _root_above(noise: Array, a: Array, values: Array, vectors: Array) -> Float[Array, "n n"]:
+    root = (vectors * jnp.sqrt(jnp.where(values > noise, values, 0))[None]) @ vectors.T
+    return known_root(a, (root + root.T) / 2, vectors, jnp.sqrt(jnp.maximum(values, noise)))
+
+
+def formed_root(op: Operator, dtype: np.dtype) -> tuple[Float[Array, "n n"], Report]:
+    a = op._dense().astype(dtype)
+    eigen = Eigen.of(a, op.is_symmetric)
+    return dense_root(a, eigen), Report.exact(eigen.root_status(a), dtype)
+
+
+def _root_of_difference(view: View, plan: Plan) -> Made | None:
+    """Its rounding moves eigenvalues both ways, and the most negative one shows how far.
+
+    Positive ones as small are left out too, since they would add to every variance.
+    """
+    if plan.solver is not None or not view.core.is_formed:
+        return None
+    a = view.op._dense().astype(plan.dtype)
+    scale = constant(jnp.abs(view.scale * view.core.cancelled).astype(plan.dtype))
+    values, vectors, status = Eigen.of(a, True)
+    floor = jnp.maximum(-values[0], jnp.finfo(a.dtype).eps * jnp.abs(values[-1]) / len(a))
+    report = Report.exact(root_status(jnp.append(values, scale), len(a)), a.dtype).after(status)
+    return Dense(_root_above(floor, a, values, vectors)), report
+
+
+DIFFERENCE_RULE = Rule(of_type(Difference), root=_root_of_difference)

@@ -1,0 +1,58 @@
+"""A diagonal plus terms `Z @ G @ Z.T` with a sparse `Z`, by Woodbury's identity."""
+
+from typing import Any, cast
+
+import numpy as np
+
+from structops._core.tiles import Bound
+from structops.linalg._protocol.factor import Factor
+from structops.linalg._protocol.plan import Plan, Rule
+from structops.linalg._protocol.view import WOODBURY_SIZE, View, read
+from structops.linalg._safeguards.fallback import Fallback
+from structops.linalg._structures.effects.designs import Effect
+from structops.linalg._structures.effects.factor import EffectsFactor
+from structops.operators._base import Operator
+from structops.operators._composites.scaled import diagonal_values
+from structops.operators._recognition.sparse import is_effect
+
+# Up to this many columns a dense capacitance matrix is too cheap to be worth a guess.
+_FEW_COLUMNS = 256
+
+
+def _factor(view: View, plan: Plan, eliminate: bool = True) -> Factor | None:
+    op = view.op
+    if plan.solver is not None or len(op) <= WOODBURY_SIZE:
+        return None
+    effects = [Effect.of(term, plan.dtype) for term in view.terms]
+    rank = sum(effect.levels for effect in effects)
+    is_small = lambda dense: 2 * dense <= len(op) and not plan.excess(op, (dense, rank))
+    can_wait = lambda effect: not effect.u.known and rank <= _FEW_COLUMNS and is_small(rank)
+    runs = [
+        len(e.u.pattern.disjoint) if eliminate and e.is_diagonal and not can_wait(e) else 0
+        for e in effects
+    ]
+    if not is_small(rank - max(runs)):
+        return None
+    lead = runs.index(max(runs)) if max(runs) else None
+    d, presumed = (
+        diagonal_values(cast(Operator, view.diagonal)).astype(plan.dtype),
+        plan.needs_positive(op),
+    )
+    fast = EffectsFactor(op, effects, d, lead, presumed)
+    if lead is None or effects[lead].u.known or not is_small(rank):
+        return fast.with_fallback(plan.fallback(op, whole=True, iterate=True))
+    make = Bound(_without_a_guess, type(plan), plan.dtype, presumed)
+    return fast.with_fallback(Fallback("all columns at once", make, plan.key, True, False))
+
+
+def _without_a_guess(
+    planner: type[Plan], dtype: np.dtype, presumed: bool, op: Operator, key: Any
+) -> Any:
+    return _factor(read(op), planner.of(dtype, False, key=key, definite=presumed), eliminate=False)
+
+
+def _applies(view: View) -> bool:
+    return view.is_a(Operator) and view.diagonal is not None and all(map(is_effect, view.terms))
+
+
+RULE = Rule(_applies, _factor)

@@ -1,0 +1,1 @@
+"""Kronecker products, alone or with a second term."""

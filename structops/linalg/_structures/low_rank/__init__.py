@@ -1,0 +1,1 @@
+"""A matrix with terms of low rank."""

@@ -1,0 +1,1 @@
+"""The blocks of a ragged kernel, by a dense method for each segment."""

@@ -1,0 +1,1 @@
+"""Exact methods in linear time for kernels on times that are state-space models."""

@@ -1,0 +1,1 @@
+"""Vecchia's approximation, and the graph of neighbours that it needs."""

@@ -1,1 +1,0 @@
-"""Cholesky factors that keep the structure of their matrix, with their solves."""

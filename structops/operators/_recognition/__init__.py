@@ -1,0 +1,1 @@
+"""Structure that no class states, found from types and shapes alone."""
