@@ -1,8 +1,9 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test test-full test-many test-optimized lint demo notebooks docs
+.PHONY: test test-newest test-full test-many test-optimized lint demo notebooks docs
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -15,6 +16,10 @@ $(VENV)/%.extra: pyproject.toml | $(BIN)/python
 # With a worker on each core, BLAS threads would only spin against each other.
 test: $(VENV)/test.extra
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "not full"
+
+# The same tests on the newest JAX that is allowed, which needs Python 3.12.
+test-newest:
+	$(MAKE) test VENV=.venv-newest PYTHON="$(NEWEST_PYTHON)"
 
 # The slower tests: those that compile many programs, and those that need XLA's optimiser.
 test-full: test-many test-optimized
