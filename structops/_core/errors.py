@@ -16,6 +16,8 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool
 
@@ -99,10 +101,44 @@ def spoiled(tree: _Tree, failed: Bool[Array, ""]) -> _Tree:
 def _check(message: _Message, failed: Bool[Array, ""], *details: Array) -> Bool[Array, ""]:
     def fail() -> bool:
         with jax.named_scope(CHECK_SCOPE):
-            jax.debug.callback(functools.partial(_raise_on_host, message), *details)
+            # Without a CPU device, JAX's callback would raise an error about that instead of ours.
+            # So ours comes first, and JAX's only keeps it in the program.
+            values = details if _has_cpu() else _raise_p.bind(failed, *details, message=message)
+            jax.debug.callback(functools.partial(_raise_on_host, message), *values)
         return True
 
     return jax.lax.cond(failed, fail, lambda: False)
+
+
+def _has_cpu() -> bool:
+    """Whether JAX has a CPU device, which `JAX_PLATFORMS=cuda` takes away."""
+    try:
+        return bool(jax.local_devices(backend="cpu"))
+    except RuntimeError:
+        return False
+
+
+def _raise_directly(failed: Array, *details: Array, message: _Message) -> list[Array]:
+    if failed:
+        _raise_on_host(message, *details)
+    return [failed]
+
+
+def _lower_raise(ctx: Any, *args: Any, message: _Message) -> Any:
+    """A callback that takes NumPy's arrays, and so needs no device for them."""
+    if is_unchecked():
+        return args[:1]
+    call = functools.partial(_raise_directly, message=message)
+    return mlir.emit_python_callback(
+        ctx, call, None, args, ctx.avals_in, ctx.avals_out, has_side_effect=False
+    )[0]
+
+
+_raise_p = Primitive("raise")
+_raise_p.multiple_results = True
+_raise_p.def_impl(_raise_directly)
+_raise_p.def_abstract_eval(lambda failed, *details, message: [failed])
+mlir.register_lowering(_raise_p, _lower_raise, cacheable=False)
 
 
 class _CheckFailedError(RuntimeError):
@@ -133,10 +169,9 @@ def _forget_failure() -> None:
     except RuntimeError as error:
         if _CheckFailedError.__name__ not in str(error):
             return
-        passes = jax.jit(lambda x: jax.debug.callback(lambda _: None, x))
         with jax.set_mesh(None):
             for device in jax.local_devices():
-                passes(jax.device_put(False, device))
+                _check("", jax.device_put(False, device))
 
 
 def any_over_vmap(flag: Bool[ArrayLike, "..."]) -> Bool[Array, ""]:

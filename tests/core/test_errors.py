@@ -1,5 +1,7 @@
 import pathlib
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +77,58 @@ def test_a_check_inside_a_function_that_is_hoisted_and_transposed():
         column_sums(jnp.array([2, 2])).block_until_ready()
 
 
+WITHOUT_A_CPU = """
+import jax, jax.numpy as jnp, pytest
+from jax._src import xla_bridge
+
+def local_devices(process_index=None, backend=None, real=jax.local_devices):
+    if backend == "cpu":
+        raise RuntimeError("Unknown backend cpu")
+    return real(process_index, backend)
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_disable_most_optimizations", True)
+jax.local_devices = xla_bridge.local_devices = local_devices
+with pytest.raises(RuntimeError, match="failed to find a local CPU device"):
+    jax.jit(lambda: jax.debug.callback(print))()
+    jax.effects_barrier()
+
+import structops as so
+from structops._core.errors import raise_if
+
+def square(x):
+    raise_if(x > 5, "{} is too large".format, x)
+    return x * x
+
+slopes = jax.jit(jax.vmap(jax.grad(square)))
+for place in (None, jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))):
+    for _ in range(2):
+        assert slopes(jax.device_put(jnp.float32([1, 2]), place)).tolist() == [2, 4]
+        with pytest.raises(RuntimeError, match="7.0 is too large"):
+            slopes(jax.device_put(jnp.float32([1, 7]), place)).block_until_ready()
+
+def times(scale):
+    step = lambda state: (state[0] + 1, square(state[1]))
+    loop = lambda: jax.lax.while_loop(lambda state: state[0] < 1, step, (0, scale))[1]
+    op = so.Function(lambda v: loop() * v, (2, 2))
+    return so.unchecked(lambda: op @ jnp.ones(2))()
+
+assert "callback" in slopes.lower(jnp.ones(2)).as_text()
+assert "callback" not in jax.jit(times).lower(1.0).as_text()
+"""
+
+
+def test_the_message_survives_without_a_cpu_device():
+    """As under `JAX_PLATFORMS=cuda`. The CPU stands in for the GPU, and can't be found by name."""
+    root = pathlib.Path(so.__file__).parents[1]
+    command = [sys.executable, "-c", WITHOUT_A_CPU]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "atexit" not in done.stderr
+
+
 def test_only_one_module_calls_back_to_raise():
     root = pathlib.Path(so.__file__).parent
-    pattern = re.compile(r"(error_if|debug\.callback|io_callback)\(")
+    pattern = re.compile(r"(error_if|emit_python_callback|debug\.callback|io_callback)\(")
     assert [p.name for p in root.rglob("*.py") if pattern.search(p.read_text())] == ["errors.py"]
