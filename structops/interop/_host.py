@@ -2,9 +2,15 @@
 
 A callback has no derivative, and `custom_jvp` gives it no transpose. So the product is a linear
 primitive, whose transpose and batch are products too.
+
+JAX leaves an exception in a pure callback undefined. So a product that fails gives NaN and a code
+for its error, which a check then raises.
 """
 
+import collections
 import contextlib
+import traceback
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,10 +23,13 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 from scipy.sparse.linalg import LinearOperator
 
+from structops._core.errors import raise_if
 from structops.operators._base import Operator
 from structops.operators._structure import Structure
 
 _product_p = Primitive("host_product")
+_ERRORS: collections.deque[str] = collections.deque(maxlen=64)
+"""The text of the latest errors, which a program can't carry."""
 
 
 class Host(Structure):
@@ -39,6 +48,9 @@ class Host(Structure):
         return self._dtype
 
     def _product(self, x: Array, transposed: bool) -> Array:
+        # The real check is made at lowering, so that an unused product can be dropped. This one
+        # gives the program an effect, without which a second failure would be a `ValueError`.
+        raise_if(False, "")
         return _product_p.bind(
             x, matrix=self.matrix, transposed=transposed, symmetric=self.is_symmetric
         )
@@ -81,7 +93,13 @@ def _times(matrix: Any, side: str, x: np.ndarray) -> np.ndarray:
         product = lambda column: np.array(getattr(matrix, f"{side}vec")(column.copy()))
         with contextlib.suppress(ValueError, IndexError):  # It may be written for columns only.
             return np.stack([product(column) for column in x.T], axis=1)
-    return np.asarray(getattr(matrix, f"{side}mat")(x))
+    result = np.asarray(getattr(matrix, f"{side}mat")(x))
+    if result.shape != (expected := (int(matrix.shape[side == "rmat"]), x.shape[1])):
+        raise ValueError(
+            f"The {side}mat of a SciPy LinearOperator must return shape {expected} for an input "
+            f"of shape {x.shape}, but returned {result.shape}."
+        )
+    return result
 
 
 def _in_numpy(x: np.ndarray, *, matrix: Any, transposed: bool, symmetric: bool) -> np.ndarray:
@@ -98,15 +116,31 @@ def _in_numpy(x: np.ndarray, *, matrix: Any, transposed: bool, symmetric: bool) 
         ) from error
 
 
+def _code(text: str) -> np.uint32:
+    """Never zero, which stands for success."""
+    return np.uint32(zlib.crc32(text.encode(errors="replace")) | 1)
+
+
+def _failure(code: Array) -> str:
+    texts = {int(_code(text)): text for text in _ERRORS.copy()}
+    cause = texts.get(int(code), "Call it outside jit to see its error.")
+    return f"The product of a SciPy LinearOperator failed.\n{cause}"
+
+
 def _call_back(x: Array, **options: Any) -> Array:
     # As bytes, since the callback's thread would narrow float64 under a `jax.enable_x64` block.
-    def on_bytes(raw: Array) -> np.ndarray:
-        columns = np.array(raw).view(dtype)[..., 0]
-        return np.ascontiguousarray(_in_numpy(columns, **options))[..., None].view(np.uint8)
+    def on_bytes(raw: Array) -> tuple[np.ndarray, np.uint32]:
+        try:
+            out, code = _in_numpy(np.array(raw).view(dtype)[..., 0], **options), np.uint32(0)
+        except Exception:
+            _ERRORS.append(text := traceback.format_exc())
+            out, code = np.full(shape, np.nan, dtype), _code(text)
+        return np.ascontiguousarray(out)[..., None].view(np.uint8), code
 
-    dtype = x.dtype
-    result = jax.ShapeDtypeStruct((*_result(jax.typeof(x), **options).shape, dtype.itemsize), "u1")
-    raw = jax.pure_callback(on_bytes, result, jax.lax.bitcast_convert_type(x, jnp.uint8))
+    shape, dtype = _result(jax.typeof(x), **options).shape, x.dtype
+    results = jax.ShapeDtypeStruct((*shape, dtype.itemsize), "u1"), jax.ShapeDtypeStruct((), "u4")
+    raw, code = jax.pure_callback(on_bytes, results, jax.lax.bitcast_convert_type(x, jnp.uint8))
+    raise_if(code != 0, _failure, code)
     return jax.lax.bitcast_convert_type(raw, dtype)
 
 

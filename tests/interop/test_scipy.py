@@ -73,6 +73,40 @@ def test_only_a_transpose_needs_rmatvec(rng):
     assert_close(gradient, np.linalg.solve(matrix, b), 1e-4)
 
 
+def doubles_small_vectors(v):
+    if v.max() > 5:
+        raise KeyError(f"no entry for {v.max()}")
+    return 2 * v
+
+
+def test_an_error_in_a_compiled_product_keeps_its_text(caplog):
+    op = so.interop.from_scipy(spla.LinearOperator((2, 2), doubles_small_vectors, dtype=float))
+    product, unchecked = (jax.jit(jax.vmap(f)) for f in (op.matvec, so.unchecked(op.matvec)))
+    for bad in (7.0, 8.0):
+        assert_close(product(np.eye(2)), 2 * np.eye(2), 0)
+        with pytest.raises(RuntimeError, match=f"KeyError: 'no entry for {bad}'"):
+            product(np.diag([1, bad])).block_until_ready()
+    assert np.isnan(unchecked(np.diag([1, 7.0]))[1]).all()
+    assert not caplog.records  # JAX logs an exception that leaves a pure callback.
+
+
+def test_an_error_in_a_solve_or_a_backward_pass_names_its_cause():
+    op = so.interop.from_scipy(spla.LinearOperator((2, 2), doubles_small_vectors, dtype=float))
+    with pytest.raises(RuntimeError, match="needs its rmatvec"):
+        jax.jit(jax.grad(lambda v: jnp.sum(op @ v)))(jnp.ones(2)).block_until_ready()
+    op = so.interop.from_scipy(spla.LinearOperator((2, 2), lambda v: 1 // 0, dtype=float))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        so.solve(so.psd(op), jnp.ones(2), solver=so.CG(rank=0)).block_until_ready()
+
+
+def test_a_product_of_the_wrong_shape_is_refused():
+    a = spla.LinearOperator((2, 2), lambda v: v, matmat=lambda x: x[:1], dtype=float)
+    product = lambda x: so.interop.from_scipy(a) @ x
+    for fn, error in [(product, ValueError), (jax.jit(product), RuntimeError)]:
+        with pytest.raises(error, match=r"must return shape \(2, 3\) .* returned \(1, 3\)"):
+            fn(jnp.ones((2, 3))).block_until_ready()
+
+
 def test_a_large_sparse_matrix_stays_sparse():
     n = 200_000
     a = scipy.sparse.diags_array([-1, 4, -1], offsets=[-1, 0, 1], shape=(n, n), dtype=int)
