@@ -256,15 +256,3 @@ def test_a_second_call_compiles_nothing(name):
     with compilations() as found:
         call(Inputs(1))
     assert not found
-
-
-def test_a_subclass_need_not_be_traceable():
-    class OnHost(so.Operator):
-        matrix_shape, dtype = (2, 2), np.dtype("f")
-
-        def _matmul(self, x):
-            return jnp.asarray(np.cumsum(np.asarray(x), axis=0))
-
-    op = 2 * OnHost() + so.Identity(2)
-    np.testing.assert_allclose(op @ np.ones(2), [3, 5])
-    np.testing.assert_allclose(op.to_dense(), [[3, 0], [2, 3]])

@@ -28,6 +28,10 @@ class Route(NamedTuple):
     solver: Any = None
     symmetric: bool = True
 
+    @property
+    def minds_units(self):
+        return any(word in self.method for word in ("CG", "GMRES", "Woodbury", "eigen", "joint"))
+
 
 def quick_jit(fn):
     """`jax.jit` with XLA's older code generator, where it exists. It compiles in half the time."""

@@ -1,11 +1,13 @@
 """Every route against float64: a result meets its tolerance or its error bar, or is an error.
 
-The tolerances are those of docs/solvers.md. `STRUCTOPS_SEEDS=3:4` draws other problems, and
-also runs in float64 the routes that only repeat another's method.
+A well-conditioned problem must be answered, and by the route that `so.explain` names. The
+tolerances are those of docs/solvers.md. `STRUCTOPS_SEEDS=3:4` draws other problems, and also
+runs in float64 the routes that only repeat another's method.
 """
 
 import itertools
 import os
+import re
 
 import jax
 import numpy as np
@@ -19,6 +21,7 @@ from tests.linalg.routes import ROUTES, quick_jit
 SEED = int(os.environ.get("STRUCTOPS_SEEDS", "0:").split(":")[0])
 QUICK = ["cholesky", "lu", "cg", "low rank, varying noise", "kronecker and noise"]
 REPEATS = ("below", "kernel, above", "and blocks", "rough", "series", "toeplitz")
+EASY = 1e-3  # A problem is well conditioned where `cond * eps` is at most this.
 norm = np.linalg.norm
 
 
@@ -52,7 +55,7 @@ def cholesky_residual(a, b):
 
 
 def faults(route, a, b, solved, both):
-    """What is wrong with these outcomes. `b` has unit length."""
+    """What is wrong with these outcomes, or `None` to mark an easy problem. `b` has unit length."""
     (x, info), n, eps = solved, len(a), float(np.finfo(b.dtype).eps)
     limit = 1e-2 if b.dtype == np.float32 else 1e-4
     # The reference is that of the equilibrated matrix, which float64 holds best.
@@ -62,6 +65,17 @@ def faults(route, a, b, solved, both):
     factors, size = scipy.linalg.lu_factor(scaled), norm(scaled, 1)
     cond = 1 / max(scipy.linalg.lapack.dgecon(factors[0], size)[0], 1e-300)
     truth, blur = scipy.linalg.lu_solve(factors, b / rows) / columns, cond * 2e-16
+
+    # An iteration and Woodbury's identity depend on the units, which the other methods don't.
+    if cond * (rows.max() / rows.min()) ** (2 * route.minds_units) * eps <= EASY:
+        yield None
+        for call, outcome in (("solve", solved), ("inv_quad_logdet", both)):
+            if outcome is not None and (not outcome[1].converged or outcome[1].fallback):
+                yield f"an easy {call} {'fell back' if outcome[1].fallback else 'was refused'}"
+        # In the rows' own units, a small entry counts as much as a large one.
+        error = norm((x - truth) * columns) / norm(truth * columns)
+        if not error <= (limit if route.minds_units else 30 * eps * cond):
+            yield f"an easy solve is {error:.1e} off in its own units"
 
     if not info.converged:
         if not np.isnan(x).all():
@@ -94,15 +108,15 @@ def faults(route, a, b, solved, both):
 
 
 def ragged_likelihood(op, b):
-    """The sums over segments. A call without `return_info` has a path of its own."""
-    parts = so.inv_quad_logdet(op, so.Ragged.from_lengths(b, op._one.rows.lengths), throw=False)
-    _, info = so.logdet(op, return_info=True, throw=False)
-    inv_quad, logdet = (part.sum() for part in parts)
-    return (inv_quad, logdet), so.linalg.Info(inv_quad == inv_quad, 0, 0, info.stderr.sum())
+    """The sums over segments."""
+    y = so.Ragged.from_lengths(b, op._one.rows.lengths)
+    parts, info = so.inv_quad_logdet(op, y, return_info=True, throw=False)
+    whole = so.linalg.Info(info.converged.all(), 0, 0, info.stderr.sum(), info.fallback.any())
+    return [part.sum() for part in parts], whole
 
 
 def sweep(name, dtype, count):
-    route, found, accepted = ROUTES[name], [], 0
+    route, found, accepted, easy = ROUTES[name], [], 0, 0
     options = {"solver": route.solver, "return_info": True, "throw": False}
 
     @quick_jit
@@ -115,12 +129,15 @@ def sweep(name, dtype, count):
 
     for i, (label, arrays, a, b) in enumerate(problems(route, dtype, count)):
         if not i:
-            assert route.method in so.explain(jax.eval_shape(route.build, *arrays), route.solver)
+            text = so.explain(jax.eval_shape(route.build, *arrays), route.solver)
+            assert route.method in re.sub("; if that fails.*", "", text)
         outcomes = jax.tree.map(np.asarray, run(arrays, b, jax.random.key(i)))
         accepted += outcomes[0][1].converged
-        found += [f"{label}: {fault}" for fault in faults(route, a, b, *outcomes)]
+        marks = list(faults(route, a, b, *outcomes))
+        easy += None in marks
+        found += [f"{label}: {fault}" for fault in marks if fault]
     assert not found, "\n".join(found)
-    assert accepted >= count / 4
+    assert accepted >= count / 4 and easy
 
 
 @pytest.mark.parametrize("name", QUICK)
