@@ -66,8 +66,10 @@ def faults(route, a, b, solved, both):
     cond = 1 / max(scipy.linalg.lapack.dgecon(factors[0], size)[0], 1e-300)
     truth, blur = scipy.linalg.lu_solve(factors, b / rows) / columns, cond * 2e-16
 
-    # An iteration and Woodbury's identity depend on the units, which the other methods don't.
-    if cond * (rows.max() / rows.min()) ** (2 * route.minds_units) * eps <= EASY:
+    # An iteration has only so many steps, and some methods depend on the units.
+    spread = np.linalg.cond(scaled) if n <= 400 and EASY < cond * eps < n * EASY else cond
+    spread *= (rows.max() / rows.min()) ** (2 * route.minds_units)
+    if spread <= (EASY / eps if route.solver is None else 1e4):
         yield None
         for call, outcome in (("solve", solved), ("inv_quad_logdet", both)):
             if outcome is not None and (not outcome[1].converged or outcome[1].fallback):

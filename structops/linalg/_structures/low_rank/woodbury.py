@@ -8,8 +8,8 @@ See Hager (1989), "Updating the inverse of a matrix", who calls `C` the capacita
 `x` is the solution, and its weights are `w = Vᵀ x`.
 
 A diagonal `B` may have entries at or near zero while the sum is well conditioned, but no more of
-them than the rank. So that many rows, the smallest beside the low-rank part, are set aside. Their
-unknowns join the weights in the small system, and nothing divides by their entries.
+them than the rank. So up to that many rows, the smallest beside the low-rank part, are set aside.
+Their unknowns join the weights in the small system, and nothing divides by their entries.
 """
 
 from collections.abc import Callable
@@ -33,11 +33,13 @@ from structops.linalg._safeguards.check import Rounding, accepts, fraction, refi
 from structops.linalg._safeguards.guarded import Guarded, backed
 from structops.linalg._structures.diagonal import DiagonalFactor
 from structops.linalg._structures.low_rank.capacitance import Capacitance, trusted_growth
-from structops.linalg._structures.low_rank.system import Aside, System
+from structops.linalg._structures.low_rank.system import Aside, System, rows_of
 from structops.operators._base import Operator, transpose
 from structops.operators._recognition.low_rank import Outer, split_thin
 
 _MAX_REFINEMENTS = 4
+# A row is set aside only if it is this much smaller than those that stay, since that costs digits.
+_MUCH_SMALLER = 8
 
 
 class WoodburyFactor(Guarded):
@@ -73,10 +75,10 @@ class WoodburyFactor(Guarded):
             )
         else:
             rows = _smallest_rows(base, constant(outer))
-            self.aside = Aside(rows, u[rows] * scales, base.d[rows])
+            self.aside = Aside(rows, rows_of(u, rows) * scales, rows_of(base.d, rows, 1))
             self.base = DiagonalFactor(base.size, base.d.at[rows].set(1), base.positive)
             self.left = u * (1 / self.base.divisor).at[rows].set(0)[:, None]
-            border = -v[rows].T, self.aside.u, jnp.diag(self.aside.d)
+            border = -rows_of(v, rows).T, self.aside.u, jnp.diag(self.aside.d)
             report, inner = Report.exact(self.base.status(), dtype), v.T @ self.left
         c = jnp.eye(len(inner), dtype=dtype) + inner * self.scales
         self.capacitance = Capacitance(c, v, self.left, self.scales, border)
@@ -131,6 +133,8 @@ class WoodburyFactor(Guarded):
     ) -> tuple[Float[Array, "n k"], Report]:
         """The solution from the first one, refined and checked."""
         state, unknown = self._system.refined_anew(b, start, x, w), jnp.zeros(b.shape[1], b.dtype)
+        if self.aside is not None:  # Those rows still have the rounding of the first weights.
+            state = self._system.refined_anew(b, start, *state)
         (x, _), change = refine(self._system.refined, state, unknown, always=2)
         op, b, start, fixed = constant((self.op, b, start, x))
         # Past this gain the diagonal vanishes in the matrix's own entries, and any `x` would fit.
@@ -149,12 +153,12 @@ class WoodburyFactor(Guarded):
         """
         start, x, w, report = self._first(y)
         (fixed, plain), eps = constant((self, y)), jnp.finfo(y.dtype).eps
-        uniform = self.is_gram and isinstance(self.base, DiagonalFactor) and self.aside is None
-        z = None if uniform else fixed._system.dual(plain, constant(w))
+        is_plain = self.is_gram and isinstance(self.base, DiagonalFactor)
+        z = None if is_plain else fixed._system.dual(plain, constant(w))
 
         def form(f: Any, y: Array, x: Array, w: Array) -> Array:
             if z is None:  # Here `z` is `S w`, and `y - V z` is `B x`.
-                return f.base.divisor * (jnp.sum(x * x, axis=0) + f.scales @ w**2)
+                return f._system.squares(y, x, w)
             return jnp.sum((y - f.v @ z) * x, axis=0) + jnp.sum(z * w, axis=0)
 
         # The weights of a well-conditioned system need no refinement, unless the form is tiny.
@@ -170,7 +174,7 @@ class WoodburyFactor(Guarded):
 
         first = *found[2:], form(fixed, plain, *found[2:])
         better, change = refine(step, first, fraction(bound, first[2]), at_most=_MAX_REFINEMENTS)
-        x, w = (a + (new - old) for a, new, old in zip((x, w), better, found[2:], strict=False))
+        x, w = (new + (a - old) for a, new, old in zip((x, w), better, found[2:], strict=False))
         inv_quad = form(self, y, x, w)
         good = accepts(change=change + fraction(rounding, inv_quad))
         solution = fixed._finished(*found, report)[0]
@@ -206,10 +210,12 @@ class WoodburyFactor(Guarded):
 
 
 def _smallest_rows(base: DiagonalFactor, outer: Outer) -> Int[Array, " r"]:
-    """The rows whose diagonal entry is smallest beside the low-rank part's."""
+    """The rows whose diagonal entry is far the smallest beside the low-rank part's, or else n."""
     level, d = jnp.abs(outer.u * outer.right) @ jnp.abs(outer.each_scale), constant(base.d)
     ratio = jnp.where(d == 0, 0, (d if base.positive else jnp.abs(d)) / level)
-    return jax.lax.top_k(-ratio.astype(jnp.float32), outer.u.shape[1])[1]
+    rows = jax.lax.top_k(-ratio.astype(jnp.float32), outer.u.shape[1] + 1)[1]
+    stays = (_MUCH_SMALLER * ratio[rows[:-1]] > ratio[rows[-1]]) & (ratio[rows[:-1]] > 0)
+    return jnp.where(stays, len(d), rows[:-1])
 
 
 def _aside_outweighs(d: Float[Array, "r r"], capacitance: Capacitance) -> Bool[Array, ""]:
