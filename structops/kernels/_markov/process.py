@@ -66,7 +66,11 @@ def _kinked(parts: list[Part], lanes: Lanes, args: Any, *, fn: Callable[..., Any
 @_kinked.def_jvp
 @full_precision
 def _kinked_jvp(primals: Any, tangents: Any, *, fn: Callable[..., Any]) -> Any:
-    """Two more terms act among equal times alone. Their values cancel, and they undo the slope."""
+    """One more term acts among equal times alone, and undoes the slope.
+
+    Its weight is far below rounding, and its moves are larger by as much. So it changes no value,
+    and costs the filter no digits, as two terms that cancel would.
+    """
 
     def corrected(parts: list[Part], lanes: Lanes, args: Any) -> Any:
         model = model_of(parts, lanes)
@@ -74,10 +78,10 @@ def _kinked_jvp(primals: Any, tangents: Any, *, fn: Callable[..., Any]) -> Any:
             gaps = [lanes.gaps(finite(part.times)) for part in parts]
             rise = sum(sum(_slopes(p.terms)) * gap for p, gap in zip(parts, gaps, strict=True))
             size: Any = jax.lax.stop_gradient(sum(map(jnp.abs, model.weights)))
-            apart = lanes.fresh | (gaps[0] != 0)
-            moves = (jnp.where(apart, -1, c * rise / jnp.where(size > 0, size, 1)) for c in (1, 0))
-            weights, kinds = (*model.weights, -size, size), (*model.kinds, (), ())
-            model = Model((*model.coefficients, *moves), weights, kinds)
+            limits = jnp.finfo(model.dtype)
+            weight = jnp.maximum(size * limits.eps**1.5, limits.tiny**0.75)
+            move = jnp.where(lanes.fresh | (gaps[0] != 0), -1, -rise / weight)
+            model = Model((*model.coefficients, move), (*model.weights, weight), (*model.kinds, ()))
         return fn(model, lanes, *args)
 
     return eqx.filter_jvp(corrected, primals, tangents)
