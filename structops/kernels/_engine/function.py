@@ -20,7 +20,14 @@ from structops._core.jaxprs import read, run_equations
 from structops._core.tiles import jvp_in, plain_type
 from structops.kernels._engine.distance import squared_distances
 from structops.kernels._engine.exp import in_one_piece
-from structops.kernels._engine.roots import Root, exposed, find_roots, run_with_limits
+from structops.kernels._engine.roots import (
+    Root,
+    derivatives_left,
+    exposed,
+    find_roots,
+    limited,
+    run_with_limits,
+)
 
 _NEITHER, _X, _Y, _BOTH = range(4)  # The points that a variable depends on, as two bits.
 _MAX_FORWARD = 6
@@ -123,6 +130,16 @@ def is_radial(program: Program) -> bool:
 def counts(program: Program) -> list[int]:
     """The numbers of arrays from `features` that are shared, belong to `x`, and belong to `y`."""
     return [len(variables) for variables in _cut(program).needed]
+
+
+def with_limit(program: Program, args: list[Array], fields: int) -> list[Array]:
+    """The function's arrays and points, which refuse a derivative that a root would spoil."""
+    cut = _cut(program)
+    left = derivatives_left(cut.equations[_BOTH], cut.roots)
+    if left is None:
+        return args
+    arrays, points = limited(left, args[:-fields], args[-fields:])
+    return [*arrays, *points]
 
 
 def features(program: Program, *args: Array) -> list[Array]:

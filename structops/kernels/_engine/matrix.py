@@ -114,6 +114,7 @@ def _describe(
     if isinstance(k, Hoisted):
         program, fields = k.program, jax.tree.leaves((x, y))
         args = program.conform([*k.arrays, *fields], mapped=len(fields))
+        args = _function.with_limit(program, args, len(fields))
         features = iter(program.apply(_function.features, *args))
         parts = ([next(features) for _ in range(count)] for count in _function.counts(program))
         return Matrix(Bound(_function.tile, program, flipped, dtype), *parts)

@@ -6,7 +6,8 @@ stands for that pole in a function that calls `jax.grad` itself. Expanded about 
     G + G_u / 2r + G_ur / 2 + G_r r + G_rr s / 2 + ...
 
 The engine takes `u` and the slope of `r` to be 0, which leaves `G`. This module adds `G_ur / 2` to
-values and `G_rr s / 2` to derivatives. `G_u` and `G_r` vanish unless the kernel has a kink.
+values and `G_rr s / 2` to derivatives. `G_u` and `G_r` vanish unless the kernel has a kink. That
+serves second derivatives. Higher ones are NaN inside the function, and refused of the operator.
 """
 
 import functools
@@ -18,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal, jaxprs_in_params
 from jaxtyping import Array
 
@@ -28,6 +30,7 @@ from structops.kernels._engine.unroll import has_roots, run_unrolled, safe_sqrt
 
 _KINK = 1e-3  # A slope at 0 counts as a kink above this, in the units that the curvature sets.
 _MAX_ELEMENTS = 16  # The largest array of roots whose curvature is restored.
+_SECOND = 3  # The highest power of `1 / r` in a second derivative.
 
 
 class Root(NamedTuple):
@@ -173,9 +176,8 @@ def run_with_limits(
         return run_unrolled(eqns, inputs, [result], changed)[0]
 
     out = value(-1, 0, 0) if any(root.poles for root in roots) else plain
-    names = {e.primitive.name for eqn in eqns for e in _within(eqn)}
     for i, (root, square) in enumerate(zip(roots, squares, strict=True)):
-        if square.size > _MAX_ELEMENTS or "custom_vjp_call" in names:
+        if not _is_restored(root, eqns):
             out = jnp.where((zero[i] & undefined).any(), jnp.nan, out) if root.poles else out
             continue
         for index in np.ndindex(square.shape):
@@ -188,6 +190,65 @@ def run_with_limits(
             if curved:
                 out += _curvature_term(along, origin, square[index])
     return out
+
+
+def _is_restored(root: Root, eqns: Sequence[Any]) -> bool:
+    """Whether the expansion reaches the function's own derivatives, and can be computed."""
+    has_vjp = any(e.primitive.name == "custom_vjp_call" for eqn in eqns for e in _within(eqn))
+    is_small = root.square.aval.size <= _MAX_ELEMENTS
+    return is_small and not has_vjp and (not root.poles or _pole_order(root, eqns) <= _SECOND)
+
+
+def _pole_order(root: Root, eqns: Sequence[Any]) -> int:
+    """The highest power of `1 / r` that the equations form."""
+    powers = dict.fromkeys(root.roots, 1)
+    orders: dict[Any, int] = {}
+    of = lambda table, atom: 0 if isinstance(atom, Literal) else table.get(atom, 0)
+    for eqn in eqns:
+        name, exponent = eqn.primitive.name, eqn.params.get("y", 2)
+        power, order = ([of(table, atom) for atom in eqn.invars] for table in (powers, orders))
+        if name in ("mul", "dot_general"):
+            found = sum(power), sum(order)
+        elif name == "div":
+            found = 0, order[0] + power[1]
+        elif name in ("integer_pow", "square"):
+            pair = power[0] * abs(exponent), order[0] * abs(exponent)
+            found = pair if exponent > 0 else (0, pair[0])
+        else:
+            found = power[0] if name == "broadcast_in_dim" else 0, max(order, default=0)
+        for out in eqn.outvars:
+            powers[out], orders[out] = powers.get(out, found[0]), found[1]
+    return max(orders.values(), default=0)
+
+
+def derivatives_left(eqns: Sequence[Any], roots: Sequence[Root]) -> int | None:
+    """How many derivatives in the points are right where a root is 0; `None` if none can be 0."""
+    is_positive = lambda atom: isinstance(atom, Literal) and bool(np.all(atom.val > 0))
+    floors = (eqn for eqn in eqns if eqn.primitive.name in ("add", "max"))
+    positive = {eqn.outvars[0] for eqn in floors if any(map(is_positive, eqn.invars))}
+    left = (
+        2 if _is_restored(r, eqns) and not r.poles else 1 for r in roots if r.square not in positive
+    )
+    return min(left, default=None)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def limited(left: int, arrays: list[Array], points: list[Array]) -> tuple[list[Array], list[Array]]:
+    """A function's arrays and points, which allow only `left` derivatives in the points."""
+    return arrays, points
+
+
+@functools.partial(limited.defjvp, symbolic_zeros=True)
+def _limited_jvp(left: int, primals: Any, tangents: Any) -> Any:
+    moves = not all(isinstance(tangent, SymbolicZero) for tangent in tangents[1])
+    if moves and not left:
+        raise NotImplementedError(
+            "k takes a square root of a distance, and this derivative in the points is of too "
+            "high an order to be right where points coincide. Call so.kernels.Matern32 or "
+            "Matern52 inside k, which have every derivative that exists."
+        )
+    # A first derivative in the arrays alone restores no curvature for those that follow it.
+    return limited(left - 1 if moves else min(left, 1), *primals), tangents
 
 
 def _within(eqn: Any) -> list[Any]:
