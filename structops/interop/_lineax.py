@@ -2,22 +2,30 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from structops._core.arrays import promoted
+from structops._core.arrays import is_traced, promoted
+from structops.kernels._base import Formula
 from structops.operators import Dense, Diagonal, Function, Identity, Triangular
 from structops.operators._base import Operator, Symmetry, at_least
-from structops.operators._composites.scaled import is_diagonal
+from structops.operators._composites.scaled import Scaled, is_diagonal
+from structops.operators._composites.sum import Sum
 
 
 class Wrapped(lx.AbstractLinearOperator):
     """An operator, for lineax."""
 
     _op: Operator
+    _is_psd: bool = eqx.field(static=True)
+
+    def __init__(self, op: Operator) -> None:
+        self._op, self._is_psd = op, op.is_psd and not _is_doubtful(op)
 
     def mv(self, vector: Float[Array, " n"]) -> Float[Array, " m"]:
         return self._op @ vector
@@ -33,6 +41,51 @@ class Wrapped(lx.AbstractLinearOperator):
 
     def out_structure(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self._op.matrix_shape[:1], self._op.dtype)
+
+
+def _is_doubtful(op: Operator) -> bool:
+    """Whether a known negative number undoes the presumption that `op` is PSD.
+
+    Our solvers check that presumption, but lineax takes a tag on trust. Inside `so.psd`, where a
+    negative number may be meant, one product decides.
+    """
+    if _presumes_wrongly(op):
+        return True
+    if is_traced(op) or not _holds_negative(op):
+        return False
+    with jax.ensure_compile_time_eval():
+        v = jax.random.normal(jax.random.key(0), op.shape[:1], op.dtype)
+        return bool(jnp.sum(v * (op @ v)) < 0)
+
+
+def _presumes_wrongly(part: Any) -> bool:
+    """Whether something that is PSD is scaled or shifted by a negative number, and called PSD."""
+    if isinstance(part, Operator) and not part.is_psd:
+        return False
+    if isinstance(part, Scaled):
+        found = part.op.is_psd and _is_negative(part.scale)
+    elif isinstance(part, Sum):
+        *others, last = part.terms
+        found = is_diagonal(last) and all(op.is_psd for op in others) and _holds_negative(last)
+    else:
+        found = isinstance(part, Diagonal | Formula) and _holds_negative(part)
+    return found or any(map(_presumes_wrongly, _inner(part)))
+
+
+def _holds_negative(part: Any) -> bool:
+    fields = {Scaled: ["scale"], Diagonal: ["d"], Formula: ["variance", "offset"]}
+    own = (name for kind, names in fields.items() if isinstance(part, kind) for name in names)
+    found = any(_is_negative(getattr(part, name, 0)) for name in own)
+    return found or any(map(_holds_negative, _inner(part)))
+
+
+def _is_negative(value: Any) -> bool:
+    return not is_traced(value) and bool(np.any(np.asarray(value) < 0))
+
+
+def _inner(part: Any) -> list[Any]:
+    is_inner = lambda a: a is not part and isinstance(a, Operator | Formula)
+    return list(filter(is_inner, jax.tree.leaves(part, is_leaf=is_inner)))
 
 
 def _is_triangular(op: Operator, lower: bool) -> bool:
@@ -64,7 +117,7 @@ for _question, _answer in {
     lx.diagonal: lambda a: a._op.diagonal(),
     lx.tridiagonal: _three_diagonals,
     lx.is_symmetric: lambda a: a._op.is_symmetric,
-    lx.is_positive_semidefinite: lambda a: a._op.is_psd,
+    lx.is_positive_semidefinite: lambda a: a._is_psd,
     lx.is_negative_semidefinite: lambda a: False,
     lx.is_diagonal: lambda a: is_diagonal(a._op),
     lx.is_tridiagonal: lambda a: is_diagonal(a._op),

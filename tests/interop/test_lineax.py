@@ -116,3 +116,20 @@ def test_a_product_of_rectangular_identities(sizes):
     op = so.interop.from_lineax(2 * a)
     np.testing.assert_array_equal(op.to_dense(), 2 * np.eye(*sizes[:2]) @ np.eye(*sizes[1:]))
     assert op.is_symmetric
+
+
+def test_a_presumption_that_is_known_to_be_wrong_is_no_tag(quick_compile):
+    x, b = np.arange(3.0), np.ones(3, np.float32)
+    kernel, eye = so.Kernel(so.kernels.RBF(), x), so.Identity(3)
+    is_tagged = lambda op: lx.is_positive_semidefinite(so.interop.to_lineax(op))
+    for op in (
+        -1.0 * kernel,
+        kernel.add_diagonal(-2.0),
+        so.block_diag(kernel, kernel / -2),
+        so.Kernel(-1.0 * so.kernels.RBF(), x),
+        -1.0 * so.psd(2 * eye - kernel),
+    ):
+        assert op.is_psd and not is_tagged(op)
+    assert is_tagged(2.0 * kernel.add_diagonal(0.1)) and is_tagged(so.psd(2 * eye - kernel))
+    found = lx.linear_solve(so.interop.to_lineax(-1.0 * kernel), b).value
+    assert_close(found, np.linalg.solve(-np.exp(-((x[:, None] - x) ** 2) / 2), b), 1e-5)
