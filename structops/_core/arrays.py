@@ -1,6 +1,7 @@
 """Checks of integers and floats, type rules for arrays, and the limit on dense ones."""
 
 import contextlib
+import datetime
 import functools
 import math
 import numbers
@@ -16,6 +17,7 @@ from jaxtyping import Array, Float
 from structops._core.narrowing import check_narrowing, to_numpy
 
 MAX_BYTES = 2**31
+_COUNT_TIMES = ' Count times in some unit from an origin, as (t - start) / np.timedelta64(1, "D").'
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -32,13 +34,17 @@ def on_host(value: Any, name: str, expected: str) -> np.ndarray | Array:
     """`value` as an array of numbers: NumPy's, at its full width, unless it is JAX's or traced."""
     if isinstance(value, jax.Array):
         return value
+    if type(value) is float and abs(value) > 2.0**127:
+        check_narrowing(np.asarray(value), name)
     message = f"{name} must be {expected}, but got {type(value).__name__}"
     try:
         array = jnp.asarray(value) if _is_for_jax(value) else to_numpy(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{message}.") from error
     if isinstance(array, np.ndarray) and array.dtype.kind in "OSUMm":
-        hint = " Count times in some unit from an origin." if array.dtype.kind in "Mm" else ""
+        is_time = lambda item: isinstance(item, datetime.date | datetime.timedelta)
+        times = array.dtype.kind in "Mm" or any(map(is_time, array.flat[:64]))
+        hint = _COUNT_TIMES if times else ""
         raise TypeError(f"{message}{f' of {array.dtype}' if array.ndim else ''}.{hint}")
     return array
 
@@ -54,10 +60,17 @@ def _is_for_jax(value: Any) -> bool:
     )
 
 
+def _holds_arrays(value: Any) -> bool:
+    """Whether nested lists begin with an array, whose byte order may be one that JAX refuses."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, np.ndarray)
+
+
 def as_float(value: Any, name: str, min_ndim: int = 0) -> Float[Array, "..."]:
     """`value` as a real array. Numbers and integer arrays become weakly typed floats.
 
-    It warns if JAX's float type cannot hold the values, or cannot tell them apart.
+    It raises if JAX's float type cannot hold the values, or cannot tell them apart.
     """
     array: Any = on_host(value, name, "an array of real numbers")
     if isinstance(array, np.ndarray):
@@ -68,7 +81,8 @@ def as_float(value: Any, name: str, min_ndim: int = 0) -> Float[Array, "..."]:
         elif whole and array.dtype != jax.dtypes.canonicalize_dtype(array.dtype):
             array = weakly_typed(jnp.asarray(array.astype(float)))  # As int32 it might wrap.
         else:
-            array = jnp.asarray(value if isinstance(value, list | tuple) else array)
+            is_plain = isinstance(value, list | tuple) and not _holds_arrays(value)
+            array = jnp.asarray(value if is_plain else array)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         if jnp.issubdtype(array.dtype, jnp.complexfloating):
             raise TypeError(f"{name} must be real, but got dtype {array.dtype}.")

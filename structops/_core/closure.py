@@ -15,7 +15,7 @@ from structops._core import nested
 from structops._core.arrays import full_precision, is_traced
 from structops._core.captured import Absent, picklable, with_arrays
 from structops._core.jaxprs import equations_within, evaluate, jaxpr_key
-from structops._core.narrowing import check_narrowing
+from structops._core.narrowing import check_narrowing, to_numpy
 from structops._core.tiles import Bound, plain_type, sealed
 
 
@@ -154,8 +154,9 @@ def _hoist(fn: Callable[..., Any], types: list[Any]) -> Hoisted:
     name = getattr(fn, "__name__", type(fn).__name__)
     dynamic, static = eqx.partition(fn, eqx.is_array)
     own, treedef = jax.tree.flatten(dynamic)
-    for array in own:
+    for i, array in enumerate(own):
         if isinstance(array, np.ndarray):
+            own[i] = array if array.dtype.isnative else to_numpy(array)
             check_narrowing(array, f"An array of {name}")
     flat, in_tree = jax.tree.flatten(types)
 
@@ -175,6 +176,7 @@ def _hoist(fn: Callable[..., Any], types: list[Any]) -> Hoisted:
         return jax.make_jaxpr(explicit)(*arrays, flat), (arrays, closed.consts, result)
 
     opened, ((mine, closed_over), consts, result) = trace(static)
+    with_arrays(static, functools.partial(_check_captured, consts, name))
     early, trees = (*mine, *closed_over), (in_tree, jax.tree.structure(result))
     source = _source(eqx.combine(jax.tree.map(Absent, dynamic), static), consts, types)
     found = [const for const in nested.constants(opened) if not isinstance(const, Literal)]
@@ -194,6 +196,19 @@ def _hoist(fn: Callable[..., Any], types: list[Any]) -> Hoisted:
     lifted = jax.make_jaxpr(whole)(early, late, flat)
     program = Program(lifted, trees, name, source, len(late), jaxpr_key(opened))
     return Hoisted((*early, *late), program)
+
+
+def _check_captured(consts: Sequence[Any], name: str, array: Any) -> Any:
+    """Refuse a NumPy array that a function closes over, if JAX has taken it and damaged it."""
+    alike = [c for c in consts if np.shape(c) == np.shape(array) and not is_traced(c)]
+    if isinstance(array, np.ndarray) and alike:
+        try:
+            check_narrowing(array, f"An array that {name} closes over")
+        except ValueError:
+            with np.errstate(all="ignore"):
+                if any(np.array_equal(c, array.astype(c.dtype), equal_nan=True) for c in alike):
+                    raise
+    return array
 
 
 def _as_leaf(const: Any) -> Array:

@@ -15,6 +15,7 @@ from structops._core.closure import Hoisted, hoist
 from structops._core.meshes import on_any_mesh
 from structops._core.tiles import plain_type
 from structops.gp._model import Model, Points, over_batches
+from structops.kernels._input.admit import admit, admit_more
 from structops.kernels._points import as_points, spread
 from structops.linalg import Neighbors
 from structops.linalg._protocol import check_direct, check_options
@@ -33,10 +34,11 @@ def as_model(k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solve
     check_options(None, solver)
     if holds_ragged(x):
         check_direct(solver)
-        kernel = Kernel(k, split_ragged(x, "x")[1])
-        rows = ragged_kernel(lambda _: kernel, x, None)._one.rows
-    else:
-        kernel, rows = Kernel(k, x), None
+    values = split_ragged(x, "x")[1] if holds_ragged(x) else x
+    # A function for the mean reads the points themselves, and so they keep their origin.
+    k, values, _, frame = admit(k, values, origin="fixed" if callable(mean) else "kept", used=mask)
+    kernel = Kernel._of(k, values)
+    rows = ragged_kernel(lambda _: kernel, x, None)._one.rows if holds_ragged(x) else None
     check_fixed(kernel.matrix_shape[:1], "x", "a Gaussian process")
     kernel, mean = _with_mean(kernel, mean)
     batches = {"x": kernel.batch_shape}
@@ -59,7 +61,7 @@ def as_model(k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solve
 
     parts = {"x": kernel, "noise": noise, "mask": mask, "graph": graph}
     kernel, noise, mask, graph = (batched(v, batches.get(name, ())) for name, v in parts.items())
-    model = Model(kernel, rows, noise, batched(mean, ()), mask, graph, solver)
+    model = Model(kernel, rows, noise, batched(mean, ()), mask, graph, solver, frame)
     return model if mask is None else _without_masked_points(model)
 
 
@@ -281,7 +283,7 @@ def as_new(model: Model, new: Any) -> tuple[Points, Batch]:
                 f"new must have the {model.rows.num_segments} segments of x, but got "
                 f"{rows.num_segments}."
             )
-    new, point = as_points(new, "new")[0], _point(model.kernel)
+    new, point = as_points(new, "new", model.frame.columns), _point(model.kernel)
     if not _are_alike(new, point):
         describe = lambda x: f"a dict of {sorted(x)}" if isinstance(x, dict) else "an array"
         raise TypeError(f"new must be {describe(point)}, as x is, but got {describe(new)}.")
@@ -289,7 +291,7 @@ def as_new(model: Model, new: Any) -> tuple[Points, Batch]:
     has_axes = any(field.ndim for field in jax.tree.leaves(point))
     may_be_batch = rows is None and (has_axes or model.batch)
 
-    def conform(array: Any, like: jax.ShapeDtypeStruct) -> Array:
+    def check(array: Any, like: jax.ShapeDtypeStruct) -> None:
         rank = array.ndim - like.ndim
         most = math.inf if may_be_batch else 1
         if not 1 <= rank <= most or array.shape[rank:] != like.shape:
@@ -304,13 +306,13 @@ def as_new(model: Model, new: Any) -> tuple[Points, Batch]:
                 "To predict between the integers, pass x as floats."
             )
         leading.add(array.shape[:rank])
-        return jnp.asarray(array).astype(like.dtype)
 
-    new = jax.tree.map(conform, new, point)
+    jax.tree.map(check, new, point)
     if len({shape[-1] for shape in leading}) > 1:
         raise ValueError(f"The fields of new must have one length, but got {sorted(leading)}.")
     batch = broadcast_batches(**{f"a field of new, {shape}": shape[:-1] for shape in leading})
     broadcast_batches(x=model.batch, new=batch)
+    new = admit_more(model.kernel.k, model.kernel.x, point, model.frame, new, "new")
     return Points(spread(new, point, batch), rows), batch
 
 

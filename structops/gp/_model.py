@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from structops._core.arrays import result_dtype
 from structops._core.closure import Hoisted
 from structops.gp._masked import Masked
+from structops.kernels._input.admit import Frame
 from structops.kernels._points import count
 from structops.linalg import Factorization, Neighbors, vecchia
 from structops.linalg._protocol import Solver
@@ -48,6 +49,7 @@ class Model(eqx.Module):
     mask: Bool[Array, " n"] | None
     graph: Neighbors | None
     solver: Solver | None = eqx.field(static=True)
+    frame: Frame = eqx.field(static=True, default=Frame())  # How new points are read.
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -13,7 +13,10 @@ from jaxtyping import Array, ArrayLike, Float
 
 from structops._core.arrays import as_float, promoted, usual_promotion
 from structops._core.flax import is_variable, register_with_flax, unboxed
-from structops._core.narrowing import is_table, to_numpy
+from structops._core.narrowing import check_narrowing, is_table, to_numpy
+
+# Whatever reads a kernel recurses, so a deeper sum or product is balanced, or at last refused.
+_UNBALANCED, _MAX_DEPTH = 32, 64
 
 
 def hyperparameter(name: str, value: Any) -> Array:
@@ -28,11 +31,21 @@ def hyperparameter(name: str, value: Any) -> Array:
         return jnp.asarray(float(value))
     if isinstance(value, list | tuple) and value:
         return jnp.stack([hyperparameter(name, unboxed(item)) for item in value])
-    if is_table(value):
+    if is_table(value) or isinstance(value, np.ndarray):
         value = to_numpy(value)
     if not eqx.is_array(value) or np.dtype(value.dtype).kind not in "fiuV":
         raise TypeError(f"{name} must be a real number or array, but got {value!r}.")
     return as_float(value, name)
+
+
+def _from_second(x: Any, y: Any) -> tuple[Any, Any]:
+    """Two points as `x - y` and 0, if they are on the host, where that keeps more digits."""
+    on_host = all(isinstance(p, int | float | np.ndarray | np.generic) for p in (x, y))
+    wide = on_host and all(np.asarray(p).dtype in (np.float64, np.int64) for p in (x, y))
+    if not wide or np.shape(x) != np.shape(y):
+        return x, y
+    with np.errstate(invalid="ignore"):
+        return x - y, np.zeros_like(y) if isinstance(y, np.ndarray) else type(y)(0)
 
 
 class Covariance(eqx.Module):
@@ -64,6 +77,11 @@ class Formula(Covariance):
     """A symmetric kernel whose fields are its hyperparameters."""
 
     _per_feature: ClassVar[tuple[str, ...]] = ()  # The fields that may have shape (d,).
+    _is_stationary: ClassVar[bool] = False  # Whether it reads only the difference of its points.
+
+    def _finest(self) -> Any:
+        """A distance over which the correlation changes by at most about 1, from NumPy's leaves."""
+        return np.inf
 
     @abc.abstractmethod
     def _pair(self, x: Float[Array, " d"], y: Float[Array, " d"]) -> Float[Array, ""]:
@@ -81,7 +99,13 @@ class Formula(Covariance):
         if isinstance(x, Mapping) or isinstance(y, Mapping):
             self._check_points(x, y)  # Only a constant passes, and it reads neither point.
             x = y = False
-        x, y = (jnp.asarray(to_numpy(p) if is_table(p) else p) for p in (x, y))
+        x, y = (to_numpy(p) if is_table(p) or isinstance(p, np.ndarray) else p for p in (x, y))
+        if self._is_stationary:
+            x, y = _from_second(x, y)
+        for name, point in (("x", x), ("y", y)):
+            if isinstance(point, np.ndarray | np.generic) and point.dtype.kind in "iu":
+                check_narrowing(np.asarray(point), name)
+        x, y = jnp.asarray(x), jnp.asarray(y)
         self._check_points(x, y)
         dtype = self._dtype(x, y)
         return self._astype(dtype)._pair(x.astype(dtype).ravel(), y.astype(dtype).ravel())
@@ -138,6 +162,8 @@ class Constant(Formula):
     """
 
     variance: Float[Array, ""]
+
+    _is_stationary: ClassVar[bool] = True
 
     def __init__(self, variance: ArrayLike = 1.0) -> None:
         self.variance = hyperparameter("variance", variance)
@@ -201,4 +227,27 @@ def _combine(kind: type[Combination], *operands: Any) -> Any:
             )
         else:
             kernels.append(Constant(operand))
-    return kind(*kernels)
+    joined = kind(*kernels)
+    if _depth(joined) > _UNBALANCED:
+        joined = _balanced(kind, _operands(kind, joined))
+    if _depth(joined) > _MAX_DEPTH:
+        raise ValueError(
+            f"Sums and products of kernels may alternate {_MAX_DEPTH} deep, but this one goes "
+            "deeper. Multiply it out, or write it as a function with a loop."
+        )
+    return joined
+
+
+def _depth(k: Any) -> int:
+    return 1 + max(_depth(k.left), _depth(k.right)) if isinstance(k, Combination) else 0
+
+
+def _operands(kind: type[Combination], k: Any) -> list[Any]:
+    return _operands(kind, k.left) + _operands(kind, k.right) if isinstance(k, kind) else [k]
+
+
+def _balanced(kind: type[Combination], operands: list[Any]) -> Any:
+    """A shallow tree of the operands, whose leaves keep their order."""
+    if not (half := len(operands) // 2):
+        return operands[0]
+    return kind(_balanced(kind, operands[:half]), _balanced(kind, operands[half:]))

@@ -1,7 +1,7 @@
 """Kernels that oscillate."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -35,10 +35,14 @@ class Cosine(Formula):
     variance: Float[Array, ""]
 
     _per_feature: ClassVar[tuple[str, ...]] = ("period",)
+    _is_stationary: ClassVar[bool] = True
 
     def __init__(self, period: ArrayLike = 1.0, variance: ArrayLike = 1.0) -> None:
         self.period = hyperparameter("period", period)
         self.variance = hyperparameter("variance", variance)
+
+    def _finest(self) -> Any:
+        return abs(self.period).min() / (2 * math.pi)
 
     def _pair(self, x: Float[Array, " d"], y: Float[Array, " d"]) -> Float[Array, ""]:
         return self.variance * jnp.cos(2 * jnp.pi * jnp.sum(turns(x - y, self.period)))
@@ -68,12 +72,17 @@ class Oscillator(Formula):
     quality: Float[Array, ""]
     variance: Float[Array, ""]
 
+    _is_stationary: ClassVar[bool] = True
+
     def __init__(
         self, period: ArrayLike = 1.0, quality: ArrayLike = 1.0, variance: ArrayLike = 1.0
     ) -> None:
         self.period = hyperparameter("period", period)
         self.quality = hyperparameter("quality", quality)
         self.variance = hyperparameter("variance", variance)
+
+    def _finest(self) -> Any:
+        return abs(self.period).min() / (2 * math.pi)
 
     def _check_shapes(self, features: int | None) -> None:
         if features not in (None, 1):

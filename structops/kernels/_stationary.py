@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -60,12 +60,16 @@ class Radial(Formula):
     variance: Float[Array, ""]
 
     _per_feature: ClassVar[tuple[str, ...]] = ("lengthscale",)
+    _is_stationary: ClassVar[bool] = True
     _stretch: ClassVar[float] = 1.0
     _smooth: ClassVar[bool] = True  # Whether the profile has a finite slope at 0.
 
     def __init__(self, lengthscale: ArrayLike = 1.0, variance: ArrayLike = 1.0) -> None:
         self.lengthscale = hyperparameter("lengthscale", lengthscale)
         self.variance = hyperparameter("variance", variance)
+
+    def _finest(self) -> Any:
+        return abs(self.lengthscale).min()
 
     @abc.abstractmethod
     def _profile(self, squared: Array) -> Array:
@@ -182,6 +186,7 @@ class Periodic(Formula):
     period: Float[Array, "*d"]
 
     _per_feature: ClassVar[tuple[str, ...]] = ("lengthscale", "period")
+    _is_stationary: ClassVar[bool] = True
 
     def __init__(
         self, lengthscale: ArrayLike = 1.0, variance: ArrayLike = 1.0, period: ArrayLike = 1.0
@@ -189,6 +194,9 @@ class Periodic(Formula):
         self.lengthscale = hyperparameter("lengthscale", lengthscale)
         self.variance = hyperparameter("variance", variance)
         self.period = hyperparameter("period", period)
+
+    def _finest(self) -> Any:
+        return abs(self.period).min() * abs(self.lengthscale).min() / (2 * jnp.pi)
 
     def _pair(self, x: Float[Array, " d"], y: Float[Array, " d"]) -> Float[Array, ""]:
         sines = jnp.sin(jnp.pi * (x - y) / self.period) / self.lengthscale

@@ -1,6 +1,4 @@
-"""Input that a narrower type would damage is right, or draws one warning."""
-
-import warnings
+"""Input that a narrower type would damage is right, or refused."""
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +10,27 @@ import scipy.sparse
 import structops as so
 from structops.ragged import Ragged
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("quick_compile")]
 
 JULIAN = 2459000.5 + np.arange(200) / 48
-RBF = so.kernels.RBF()
-squared = lambda a, b: jnp.sum((a - b) ** 2)
+RBF, TREND = so.kernels.RBF(), so.kernels.Linear()
+closing_over = lambda v: so.Function(lambda u: u * v, (len(v), len(v)))
 
 TAKERS = {
-    "x": lambda v: so.Kernel(RBF, v).T[1:, 1:],
-    "x and y": lambda v: so.Kernel(RBF, v, v + 1),
-    "y": lambda v: so.Kernel(RBF, jnp.zeros(2), v),
-    "column": lambda v: so.Kernel(RBF, np.c_[np.arange(len(v)), v]),
-    "list": lambda v: so.Kernel(RBF, v.tolist()),
-    "series": lambda v: so.Kernel(RBF, pd.Series(v)),
-    "jit": lambda v: jax.eval_shape(lambda: so.Kernel(RBF, v)),
+    "x": lambda v: so.Kernel(TREND, v).T[1:, 1:],
+    "y": lambda v: so.Kernel(TREND, jnp.zeros(2), v),
+    "column": lambda v: so.Kernel(TREND, np.c_[np.arange(len(v)), v]),
+    "list": lambda v: so.Kernel(TREND, v.tolist()),
+    "series": lambda v: so.Kernel(TREND, pd.Series(v)),
+    "jit": lambda v: jax.eval_shape(lambda: so.Kernel(TREND, v)),
     "low rank": lambda v: so.LowRank(np.c_[np.ones(len(v)), v]),
     "diagonal": so.Diagonal,
     "toeplitz": so.Toeplitz,
     "right-hand side": lambda v: jax.eval_shape(lambda: so.solve(so.Identity(len(v)), v)),
     "sparse": lambda v: so.Sparse(v, np.arange(len(v)), np.arange(len(v)), (len(v), len(v))),
-    "scipy": lambda v: so.interop.from_scipy(scipy.sparse.diags_array(v)),
+    "scipy": lambda v: so.interop.from_scipy(scipy.sparse.diags_array(v.astype(float))),
     "banded": lambda v: so.Banded(pd.DataFrame([v]), [0]),
+    "closure": lambda v: closing_over(v.astype(float)),
     "fields": lambda v: so.Kernel(lambda a, b: a["t"] * b["u"], {"t": v, "u": pd.Series(v)}),
     "normal": lambda v: so.stochastic.Normal(pd.Series(v), 1.0),
     "series on the left": lambda v: jax.eval_shape(lambda: pd.Series(v) * so.Identity(len(v))),
@@ -43,18 +41,17 @@ TAKERS = {
 }
 
 
-def warned(fn, match):
-    with warnings.catch_warnings(record=True) as record:
-        warnings.simplefilter("always", UserWarning)
-        fn()
-    assert len(record) == 1 and match in str(record[0].message)
-    assert record[0].filename == __file__
-
-
 @pytest.mark.parametrize("take", TAKERS.values(), ids=TAKERS)
-def test_julian_dates_warn_once_and_ordinary_data_never(take, rng):
-    warned(lambda: take(JULIAN), "jax_enable_x64")
-    for ordinary in (JULIAN - 2459000, rng.uniform(1990, 2020, 200), 1 + np.arange(200) * 1e-16):
+def test_julian_dates_are_refused_and_ordinary_data_never(take, rng):
+    with pytest.raises(ValueError, match=r"Subtract an origin.*jax_enable_x64"):
+        take(JULIAN)
+    near_one = 1 + np.arange(200) * 1e-12
+    for ordinary in (
+        JULIAN - 2459000,
+        rng.uniform(1990, 2020, 200),
+        near_one,
+        near_one.astype(">f8"),
+    ):
         take(ordinary)
     with jax.enable_x64(True):
         take(JULIAN)
@@ -62,22 +59,23 @@ def test_julian_dates_warn_once_and_ordinary_data_never(take, rng):
 
 def test_chance_collisions_and_tiny_entries_are_ordinary(rng):
     x = np.linspace(0, 30, 60)
-    so.Dense(np.exp(-((x[:, None] - x) ** 2)))
+    so.Dense(np.exp(-((x[:, None] - x) ** 2))).add_diagonal(np.float64(1e-300))
     so.Kernel(RBF, rng.uniform(size=10**6))
     so.Kernel(RBF, rng.normal(size=(2, 5000)))
     so.Kernel(RBF, np.r_[0.1 + 0.2, 0.3, np.nan, np.inf])
+    Ragged.from_list([np.tanh(np.linspace(0, 14, 500))])
 
 
-def test_other_damage():
-    nights = (JULIAN[:8] + 30 * np.arange(200)[:, None]).ravel()
-    seconds = 1_700_000_000 + np.arange(50)
-    warned(lambda: so.Kernel(RBF, nights), "merge")
-    warned(lambda: so.Kernel(RBF, seconds), "merge")
-    warned(lambda: so.Kernel(lambda a, b: RBF(a, b), jnp.asarray(seconds)), "merge")
-    warned(lambda: so.Kernel(RBF, 1000 * seconds), "wraps")
-    warned(lambda: so.Diagonal(np.array([1e-60, 1e-50])), "range")
-    warned(lambda: so.Kernel(RBF, (np.linspace(0, 1, 5), np.arange(5))), "dict")
-    so.Kernel(lambda a, b: jnp.exp(-jnp.abs(a - b) / 60), seconds)  # The difference is exact.
+def test_other_damage(rng):
+    for build, cause in [
+        (lambda: Ragged.from_list([2459000.5 + rng.uniform(0, 3000, 200)]), "move by"),
+        (lambda: so.Diagonal(1_700_000_000 + np.arange(50)), "merge"),
+        (lambda: so.Diagonal(np.array([1e-60, 1e-50])), "range"),
+        (lambda: so.Kernel(RBF, np.array([0, 1e60])), "range"),
+        (lambda: 1e60 * so.Identity(2), "range"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            build()
 
 
 def test_wide_integers_become_the_right_floats():
@@ -88,17 +86,14 @@ def test_wide_integers_become_the_right_floats():
     assert so.Identity(1).add_diagonal(2**40).diagonal().tolist() == [2**40]
 
 
-def test_integers_that_wrap_inside_a_kernel(rng):
-    pixels = rng.integers(256, size=(20, 3), dtype=np.uint8)
-    for k in (squared, jax.checkpoint(squared), jnp.dot):
-        warned(lambda k=k: so.Kernel(k, pixels, pixels[:4]).T, "astype")
-    warned(lambda: jax.eval_shape(lambda x: so.Kernel(squared, x), pixels), "astype")
-    warned(lambda: so.Kernel(squared, np.array([0, 50_000])), "astype")
-    warned(lambda: so.Kernel(squared, Ragged.from_list([pixels])), "astype")
-    table = jnp.eye(100)
-    for k in (RBF, lambda a, b: table[a[0], b[0]], lambda a, b: squared(1.0 * a, b)):
-        jax.eval_shape(lambda x, k=k: so.Kernel(k, x), pixels.astype(np.int8))
-    so.Kernel(squared, pixels.astype(np.int32))
+@pytest.mark.parametrize("dtype", [">f4", ">f8", ">i2"])
+def test_either_byte_order(dtype):
+    v = np.array([1, 2, 4], dtype)
+    np.testing.assert_allclose(so.solve(so.Diagonal(v), v), np.ones(3))
+    np.testing.assert_array_equal(so.Dense([v, v]).a, [v, v])
+    k, expected = so.kernels.RBF(v[1:2]), np.exp(-np.array([0, 1, 9]) / 8)
+    np.testing.assert_allclose(so.Kernel(k, v).to_dense()[0], expected, rtol=1e-6)
+    np.testing.assert_allclose(k(v[:1], v[2:]), expected[2], rtol=1e-6)
 
 
 def test_pandas_objects_are_arrays():
@@ -114,5 +109,7 @@ def test_pandas_objects_are_arrays():
     np.testing.assert_array_equal((Ragged.from_list([x]) @ pd.Series(scales)).values, x @ scales)
     for gaps in (pd.Series([1, None], dtype="Int64"), np.ma.array([1, 2], mask=[0, 1])):
         np.testing.assert_array_equal(so.Diagonal(gaps).d, [1, np.nan])
-    with pytest.raises(TypeError, match="from an origin"):
-        so.Kernel(RBF, pd.date_range("2020", periods=3))
+    dates, zoned = (pd.date_range("2020", periods=3, tz=zone) for zone in (None, "UTC"))
+    for times in (dates, dates.to_numpy(), pd.Series(zoned), table.assign(t=dates[:2])):
+        with pytest.raises(TypeError, match="from an origin"):
+            so.Kernel(RBF, times)

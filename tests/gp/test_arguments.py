@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -83,3 +84,46 @@ def test_data_grows_within_one_compilation():
         log_prob, variance = predict(count)
         assert_allclose([log_prob, *variance], [want.log_prob, *want.variance], 1e-5, 1e-6)
     assert len(traces) == 1
+
+
+def test_julian_dates_keep_their_digits(rng):
+    t = 2459000.5 + np.sort(rng.uniform(0, 3000, 200))
+    k, y, new = so.kernels.Periodic(period=0.7), np.sin(2 * np.pi * (t - t[0]) / 0.7), t[:3] + 0.1
+    dense = lambda a: np.exp(-2 * np.sin(np.pi * (a[:, None] - t) / 0.7) ** 2)
+    a = dense(t) + 0.01 * np.eye(200)
+    weights = np.linalg.solve(a, y)
+    expected = -(y @ weights + np.linalg.slogdet(2 * np.pi * a)[1]) / 2
+    gp = so.GaussianProcess(k, t, 0.01)
+    assert_allclose(gp.log_prob(y), expected, atol=0.1)
+    posterior = gp.condition(y)
+    assert_allclose(posterior.mean(new), dense(new) @ weights, atol=2e-3)
+    for refused in (
+        lambda: posterior.mean(jnp.asarray(new)),
+        lambda: so.GaussianProcess(k, t, 0.01, mean=jnp.sin),
+        lambda: so.GaussianProcess(k, t.astype("f"), 0.01).condition(y).mean(new),
+    ):
+        with pytest.raises(ValueError, match="Subtract an origin"):
+            refused()
+    seen = np.arange(200) > 0
+    masked = so.GaussianProcess(k, np.where(seen, t, 1e60), 0.01, mask=seen)
+    assert_allclose(masked.covariance.to_dense()[1:, 1:], a[1:, 1:], atol=2e-3)
+
+
+def test_points_that_were_stored_without_an_origin(rng):
+    t, k = 2.0**20 + np.arange(6), so.kernels.RBF()
+    plain, moved = (so.GaussianProcess(k, x, 0.1).condition(X) for x in (t.astype("f"), t))
+    loaded = jax.tree.unflatten(jax.tree.structure(moved), jax.tree.leaves(plain))
+    a = np.exp(-(np.subtract.outer(t, t) ** 2) / 2)
+    assert_allclose(loaded.mean(t), a @ np.linalg.solve(a + 0.1 * np.eye(6), X), atol=1e-4)
+
+
+def test_new_points_are_matched_by_name_and_must_fit():
+    table = pd.DataFrame({"a": X, "b": X**2})
+    posterior = so.GaussianProcess(so.kernels.RBF(), table, 1e-5).condition(X)
+    assert_allclose(posterior.mean(table[["b", "a"]]), X, atol=1e-3)
+    with pytest.raises(ValueError, match="new must have the columns of x"):
+        posterior.mean(table.rename(columns={"b": "c"}))
+    eye = jnp.eye(256)
+    gp = so.GaussianProcess(lambda a, b: eye[a, b], np.arange(6, dtype=np.uint8), 0.1)
+    with pytest.raises(ValueError, match="new holds 257, which does not fit uint8"):
+        gp.condition(Y).mean(np.array([257]))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree, Shaped
 
-from structops._core.arrays import broadcast_batches, promoted, with_batch
+from structops._core.arrays import with_batch
 from structops.kernels import _points as points
 from structops.kernels._engine import products
-from structops.kernels._engine.integers import check_integers
+from structops.kernels._input.admit import admit
 from structops.kernels._markov import process
 from structops.kernels._points import Points
 from structops.operators._base import Operator, Symmetry, batch_marker
@@ -34,15 +34,7 @@ class _ByPoints(type(Structure)):  # type: ignore[misc]
 
     def __call__(cls, k: Any, x: Any, y: Any = None) -> Any:
         def build(x: Any, y: Any = None) -> "Kernel":
-            rows, damaged = points.as_points(x, "x")
-            columns = (
-                None if y is None else rows if y is x else points.as_points(y, "y", damaged)[0]
-            )
-            op = cls._of(k, rows, columns)
-            if not damaged:
-                dtype = promoted(op.dtype, jnp.float32)
-                check_integers(op.k, rows, rows if columns is None else columns, dtype)
-            return op
+            return cls._of(*admit(k, x, y)[:3])
 
         return ragged_kernel(build, x, y) if holds_ragged(x) or holds_ragged(y) else build(x, y)
 
@@ -83,14 +75,7 @@ class Kernel(Structure, metaclass=_ByPoints):
         x: PyTree[Shaped[ArrayLike, "*batch n d"]],
         y: PyTree[Shaped[ArrayLike, "*batch m d"]] | None = None,
     ) -> None:
-        x_batch, x_point = points.layout(x, "x")
-        y_batch, y_point = (x_batch, x_point) if y is None else points.layout(y, "y")
-        shapes = lambda tree: jax.tree.map(lambda a: a.shape, tree)
-        if shapes(x_point) != shapes(y_point):
-            raise ValueError(
-                f"y must have the features of x, of shape {shapes(x)}, but got {shapes(y)}."
-            )
-        batch = broadcast_batches(x=x_batch, y=y_batch)
+        batch, x_point, y_point = points.layouts(x, y)
         k = products.prepare(k, x_point, y_point)
         self.k = jax.tree.map(lambda leaf: with_batch(leaf, batch, leaf.ndim), k)
         self.x = points.spread(x, x_point, batch)

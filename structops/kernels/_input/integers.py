@@ -1,7 +1,7 @@
-"""Warnings for integer points that a kernel would wrap, or merge as floats.
+"""Whether a user's function may wrap its integer points around, or turns them into floats.
 
-A user's function is run on ranges instead of numbers. An array whose range is unknown is not
-followed, so that a warning always comes from the points themselves.
+The function is run on ranges instead of numbers. An array whose range is unknown is not followed,
+so that a finding always comes from the points themselves.
 """
 
 import itertools
@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
@@ -17,9 +16,6 @@ from jax.extend.core import Literal
 from structops._core import nested
 from structops._core.arrays import is_traced
 from structops._core.closure import Hoisted
-from structops._core.narrowing import check_narrowing, warn
-from structops.kernels._base import Combination, Constant
-from structops.kernels._engine.prepare import Flipped
 
 Range = tuple[int, int]
 
@@ -29,46 +25,42 @@ _MOVES = frozenset(
 )
 
 
-def check_integers(k: Any, x: Any, y: Any, dtype: np.dtype) -> bool:
-    """Warn if the prepared kernel `k`, of type `dtype`, damages its points. Whether it does."""
-    points = [*jax.tree.leaves(x), *jax.tree.leaves(y)]
-    if isinstance(k, Constant) or not any(p.dtype.kind in "iu" for p in points):
-        return False
-    if isinstance(k, Combination):
-        return check_integers(k.left, x, y, dtype) or check_integers(k.right, x, y, dtype)
-    if isinstance(k, Flipped):
-        return check_integers(k.function, y, x, dtype)
-    if not isinstance(k, Hoisted):
-        return _merge(points, dtype)
-    ranges = [None] * len(k.arrays) + list(map(_range, points))
-    findings: list[Any] = []
-    _follow(k.program.jaxpr, ranges, findings)
-    for eqn, reach in findings:
-        out = eqn.outvars[0].aval.dtype
-        if out.kind in "iu":
-            warn(
+def find_wrap(k: Hoisted, ranges: Sequence[Range | None]) -> str | None:
+    """What may wrap around in `k`, whose arguments have these ranges."""
+    for eqn, reach in _findings(k, ranges):
+        if (out := eqn.outvars[0].aval.dtype).kind in "iu":
+            return (
                 f"k computes in {out} on integer points, and its `{eqn.primitive.name}` may reach "
                 f"{reach[0] if reach[0] < np.iinfo(out).min else reach[1]}, which wraps around. "
                 "Convert the points with x.astype(float), or convert them inside k."
             )
-            return True
-        same = [p for p, own in zip(points, ranges[len(k.arrays) :], strict=True) if own == reach]
-        if _merge(same, out):
-            return True
-    return False
+    return None
 
 
-def _merge(points: Sequence[Any], dtype: np.dtype) -> bool:
-    known = (np.asarray(p) for p in points if p.dtype.kind in "iu" and not is_traced(p))
-    return any(check_narrowing(p, "The kernel's array of points", dtype, True) for p in known)
+def makes_floats(k: Hoisted, ranges: Sequence[Range | None], index: int) -> bool:
+    """Whether `k` turns its argument at `index` into floats before it takes any difference."""
+    is_float = lambda eqn: eqn.outvars[0].aval.dtype.kind not in "iu"
+    return any(is_float(eqn) and reach == ranges[index] for eqn, reach in _findings(k, ranges))
 
 
-def _range(points: Any) -> Range | None:
-    """Traced points may fill a narrow type. Of a wide one, only its sign is known."""
-    if points.dtype.kind not in "iu" or not points.size:
+def _findings(k: Hoisted, ranges: Sequence[Range | None]) -> list[Any]:
+    findings: list[Any] = []
+    if any(ranges):
+        _follow(k.program.jaxpr, [*[None] * len(k.arrays), *ranges], findings)
+    return findings
+
+
+def value_range(points: Any) -> Range | None:
+    """The range of integer points, by their values if those are known."""
+    if is_traced(points) or points.dtype.kind not in "iu" or not points.size:
+        return type_range(points)
+    return int(np.min(np.asarray(points))), int(np.max(np.asarray(points)))
+
+
+def type_range(points: Any) -> Range | None:
+    """Points may fill a narrow type. Of a wide one, only its sign is known."""
+    if points.dtype.kind not in "iu":
         return None
-    if not is_traced(points):
-        return int(np.min(np.asarray(points))), int(np.max(np.asarray(points)))
     info = np.iinfo(points.dtype)
     if info.bits < 32:
         return info.min, info.max - 1  # So that one may be added, as to a count.
@@ -132,6 +124,8 @@ def _reach(eqn: Any, args: list[Any]) -> Range | None:
     nearest, furthest = max(low, -high, 0), max(-low, high)
     terms = lambda axes: math.prod(eqn.invars[0].aval.shape[axis] for axis in axes)
     match name:
+        case "div" | "rem" | "and" | "shift_right_logical" | "shift_right_arithmetic":
+            return 0 if min(low, other_low) >= 0 else -furthest, furthest
         case "add":
             return low + other_low, high + other_high
         case "sub":

@@ -1,0 +1,1 @@
+"""How the points that a user gives become the arrays that a kernel computes with."""
