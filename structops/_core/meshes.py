@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -95,11 +96,27 @@ def on_any_mesh(fn: _Function) -> _Function:
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not any(map(_is_cut, jax.tree.leaves((args, kwargs)))):
-            return fn(*args, **kwargs)
-        return under_auto_axes(fn, *args, **kwargs)
+        leaves = jax.tree.leaves((args, kwargs))
+        if any(map(_is_cut, leaves)):
+            return under_auto_axes(with_ties(fn), *args, **kwargs)
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        return (with_ties(fn) if is_traced else fn)(*args, **kwargs)
 
     return call  # type: ignore[return-value]
+
+
+def with_ties(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, after each operator among its arguments has tied the factors that it holds twice."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        has_ties = lambda part: hasattr(type(part), "_tied")
+        parts, tree = jax.tree.flatten((args, kwargs), is_leaf=has_ties)
+        new = [part._tied() if has_ties(part) else part for part in parts]
+        if any(map(operator.is_not, new, parts)):
+            args, kwargs = jax.tree.unflatten(tree, new)
+        return fn(*args, **kwargs)
+
+    return call
 
 
 def under_auto_axes(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -109,8 +109,9 @@ class Members(eqx.Module):
     def widths(self, axis: int) -> list[int]:
         return [group.matrix_shape[axis] for group in self.groups]
 
-    def extent(self, axis: int) -> int:
-        widths = self.widths(axis)
+    def extent(self, axis: int, shapes: Sequence[tuple[int, int]] | None = None) -> int:
+        """The sum of the members' widths. The groups' `shapes` spare asking each one again."""
+        widths = self.widths(axis) if shapes is None else [shape[axis] for shape in shapes]
         return sum(widths[g] * count for g, count in self.runs)
 
     def offsets(self, axis: int) -> Int[np.ndarray, " count+1"]:

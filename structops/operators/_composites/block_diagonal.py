@@ -1,7 +1,7 @@
 """Blocks along a diagonal."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from structops.operators._structure import Structure, take
 class BlockDiagonal(Structure):
     """`blocks` along the diagonal. They may be rectangular."""
 
+    _levels: ClassVar[int] = 5
     blocks: Members
 
     def __init__(self, blocks: Members) -> None:
@@ -32,7 +33,8 @@ class BlockDiagonal(Structure):
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        return self.blocks.extent(0), self.blocks.extent(1)
+        shapes = [group.matrix_shape for group in self.blocks.groups]
+        return self.blocks.extent(0, shapes), self.blocks.extent(1, shapes)
 
     @property
     def has_square_blocks(self) -> bool:

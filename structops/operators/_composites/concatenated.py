@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ from structops.operators._structure import Structure, take
 class Concatenated(Structure):
     """`blocks` joined along matrix axis `axis`: 0 for rows, 1 for columns."""
 
+    _levels: ClassVar[int] = 5
     blocks: Members
     axis: int = eqx.field(static=True)
 
@@ -38,8 +39,9 @@ class Concatenated(Structure):
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        m, n = self.blocks.groups[0].matrix_shape
-        return (m, self.blocks.extent(1)) if self.axis else (self.blocks.extent(0), n)
+        shapes = [group.matrix_shape for group in self.blocks.groups]
+        (m, n), extent = shapes[0], self.blocks.extent(self.axis, shapes)
+        return (m, extent) if self.axis else (extent, n)
 
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
         groups = self.blocks.groups

@@ -30,7 +30,8 @@ class Kronecker(Structure):
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        return math.prod(self.sizes(0)), math.prod(self.sizes(1))
+        rows, columns = zip(*(factor.matrix_shape for factor in self.factors), strict=True)
+        return math.prod(rows), math.prod(columns)
 
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
         # Factors that shrink go first, so that nothing is larger than both `x` and the result.

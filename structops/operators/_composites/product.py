@@ -12,6 +12,7 @@ from structops.operators._composites.scaled import Scaled, is_diagonal
 from structops.operators._indexing.selection import Positions, Selection, map_chunks
 from structops.operators._matrices.sparse import Sparse, summed_at
 from structops.operators._structure import Structure, take
+from structops.operators._ties import tied
 
 
 class Product(Structure):
@@ -29,6 +30,10 @@ class Product(Structure):
     @property
     def _has_cheap_entries(self) -> bool:
         return False
+
+    def _tied(self, is_symmetric: bool = False) -> Operator:
+        op = super()._tied()
+        return tied(op) if is_symmetric or self.is_symmetric else op
 
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
         for factor in reversed(self.factors):

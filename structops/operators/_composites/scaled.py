@@ -1,6 +1,6 @@
 """A multiple of a matrix."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -16,6 +16,7 @@ class Scaled(Structure):
 
     op: Operator
     scale: Float[Array, ""]
+    _passes_symmetry: ClassVar[bool] = True
 
     def __init__(self, op: Operator, scale: Float[Array, ""]) -> None:
         self.op, self.scale = op, scale

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable
+from typing import ClassVar
 
 from jaxtyping import Array, Float
 
@@ -16,6 +17,7 @@ class Sum(Structure):
     """The sum of `terms`. None of them is a sum, and at most one, the last, is diagonal."""
 
     terms: tuple[Operator, ...]
+    _passes_symmetry: ClassVar[bool] = True
 
     def __init__(self, terms: Iterable[Operator]) -> None:
         self.terms = tuple(terms)

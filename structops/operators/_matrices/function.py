@@ -11,6 +11,8 @@ from jaxtyping import Array, Float
 
 from structops._core.arrays import as_dtype, as_size, default_if_none, strong_dtype
 from structops._core.closure import Hoisted, hoist
+from structops._core.errors import spoiled
+from structops._core.linearity import check_linear
 from structops.operators._base import Operator
 from structops.operators._structure import Structure
 
@@ -19,7 +21,8 @@ class Function(Structure):
     """The matrix of a linear function, from vectors of `shape[1]` to vectors of `shape[0]`.
 
     The transpose comes from JAX's autodiff. The arrays that `matvec` holds or closes over become
-    leaves, so gradients reach them. Without a `dtype`, they decide it.
+    leaves, so gradients reach them. Without a `dtype`, they decide it. A function that is
+    not linear is refused.
 
     Example:
         >>> import jax.numpy as jnp, structops as so
@@ -53,6 +56,8 @@ class Function(Structure):
             )
         if not jnp.issubdtype(result.dtype, jnp.floating):
             raise TypeError(f"matvec must return real floats, but returned {result.dtype}.")
+        if (failed := check_linear(self._function, "matvec")) is not False:
+            self._function = spoiled(self._function, failed)
         if dtype is None:
             held = [a for a in self._function.arrays if jnp.issubdtype(a.dtype, jnp.floating)]
             narrows = result.dtype != default_if_none(None)

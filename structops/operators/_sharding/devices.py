@@ -18,7 +18,14 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 from structops._core.jaxprs import equations_within
-from structops._core.meshes import AnyMesh, is_explicit, replicated, under_auto_axes, usable
+from structops._core.meshes import (
+    AnyMesh,
+    is_explicit,
+    replicated,
+    under_auto_axes,
+    usable,
+    with_ties,
+)
 from structops.operators._base import Operator, from_fields
 from structops.operators._structure import is_operator
 
@@ -58,7 +65,7 @@ def held_whole(tree: Any, mesh: AnyMesh) -> Any:
 
 def on_devices(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)`, under `jit`. With a sharded operator in `args`, arrays go in and out whole."""
-    mesh = usable(mesh_of(args), args)
+    mesh, fn = usable(mesh_of(args), args), with_ties(fn)
     if mesh is None:
         return under_auto_axes(fn, *args)
     args = replicated(args)
