@@ -39,7 +39,7 @@ def known(x: Any) -> Any:
 def to_jax(x: Any, name: str = "values", real: Any = ...) -> Array:
     """`x` as a JAX array that is traced only if `x` is. An integer that doesn't fit raises.
 
-    Floats warn if JAX's type cannot hold them, or cannot tell them apart. Only `x[real]` counts.
+    So do floats that JAX's type cannot hold, or cannot tell apart. Only `x[real]` counts.
     """
     if is_traced(x) or isinstance(x, jax.Array):
         return jnp.asarray(x)
@@ -117,19 +117,37 @@ def where_else(keep: Any, values: Array, fill: Any, name: str, element: tuple[in
             f"`{name}` must broadcast against one element, of shape {element}, got shape "
             f"{given.shape}."
         )
-    if is_key(dtype):
-        return jnp.where(keep, values, cast(fill, dtype))
-    failed = False
     if jnp.issubdtype(given.dtype, jnp.complexfloating):
         dtype = promoted(dtype, complex)
-    elif jnp.issubdtype(given.dtype, jnp.floating):
+    elif jnp.issubdtype(given.dtype, jnp.floating) and not is_key(dtype):
         dtype = promoted(dtype, float)
-    elif not jnp.issubdtype(dtype, jnp.inexact) and given.dtype != dtype:
-        expected = f"`{name}` must fit the type of the result, {dtype}"
-        fits = (given.astype(dtype) == given) & ((given.astype(dtype) < 0) == (given < 0))
-        failed = check(fits, expected, given)
-    given = jnp.broadcast_to(given.astype(dtype), element)
-    return spoil(jnp.where(keep, values.astype(dtype), given), failed)
+    given, failed = as_fill(given, dtype, name)
+    values = values if is_key(dtype) else values.astype(dtype)
+    return spoil(jnp.where(keep, values, jnp.broadcast_to(given, element)), failed)
+
+
+def as_fill(fill: Any, dtype: Any, name: str, failed: Any = False) -> tuple[Array, Any]:
+    """The user's `fill` in this type, and whether this or an earlier check failed.
+
+    It may be rounded to a float, but must neither wrap, nor be cut off, nor become infinite.
+    """
+    if is_key(dtype):
+        return cast(fill, dtype), failed
+    given = known(fill)
+    if given.dtype.kind in "OSUMm":
+        raise TypeError(f"`{name}` must be a number or an array, got {fill!r}.")
+    if given.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"`{name}` must be real, as the values are, got {fill!r}.")
+    with np.errstate(all="ignore"):
+        narrow = given.astype(dtype)
+    if given.dtype == dtype or (is_traced(given) and jnp.issubdtype(dtype, jnp.inexact)):
+        return jnp.asarray(narrow), failed
+    if jnp.issubdtype(dtype, jnp.inexact):
+        fits = np.isfinite(narrow) == np.isfinite(given)
+    else:
+        fits = (narrow == given) & ((narrow < 0) == (given < 0))
+    expected = f"`{name}` must fit the type of the result, {dtype} (`astype` gives a wider one)"
+    return jnp.asarray(narrow), check(fits, expected, given, after=failed)
 
 
 def cast(fill: Any, dtype: Any) -> Array:

@@ -1,7 +1,6 @@
 """Python's operators on a ragged batch, which work on each element."""
 
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from structops._core.arrays import promoted
 from structops._core.narrowing import check_narrowing, is_table, to_numpy
 from structops.ragged._slots import Slots
 
@@ -20,9 +20,9 @@ _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt,
 
 
 def _as_operand(other: Any) -> Any:
-    """A pandas object as an array. NumPy's floats warn if JAX's type would damage them."""
-    other = to_numpy(other) if is_table(other) else other
-    if isinstance(other, np.ndarray):
+    """An array or a pandas object of the host as NumPy's, if JAX's type for it can hold it."""
+    if is_table(other) or isinstance(other, np.ndarray):
+        other = to_numpy(other)
         check_narrowing(other, "An operand of a Ragged")
     return other
 
@@ -37,7 +37,7 @@ def _out_of_range(number: Any, dtype: Any) -> bool:
 
 def _binary(op: Callable, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: "Elementwise", other: Any) -> "Elementwise":
-        return self._combine((lambda a, b: op(b, a)) if reflected else op, other)
+        return self._combine(op, other, reflected)
 
     return method
 
@@ -48,11 +48,14 @@ class Elementwise(Slots):
     __array_ufunc__ = None
     __pandas_priority__ = 5000  # Above a DataFrame's, so that pandas leaves arithmetic to us.
 
-    def _combine(self, op: Callable, other: Any) -> Self:
+    def _combine(self, op: Callable, other: Any, reflected: bool = False) -> Self:
+        self._expect_types()
+        apply = (lambda a, b: op(b, a)) if reflected else op
         # Spare slots compute on ones, where every operator has finite derivatives.
         if isinstance(other, Slots):
             r = self._matched(other)
-            return r._with(jax.vmap(op)(r._filled(1), r._replace(values=other.values)._filled(1)))
+            operands = r._filled(1), r._replace(values=other.values)._filled(1)
+            return r._with(jax.vmap(apply)(*operands))
         if not isinstance(other := _as_operand(other), _OPERANDS):
             return NotImplemented
         if np.ndim(other) >= self.values.ndim:
@@ -64,9 +67,16 @@ class Elementwise(Slots):
         if op in _COMPARISONS and _out_of_range(other, self.dtype):
             # Every element lies on the same side of such a number as 0 does.
             return self._with(jnp.full_like(self.values, op(0, np.asarray(other).item()), bool))
+        if isinstance(other, int | np.integer) and op is not operator.truediv:
+            dtype = promoted(self.values, other)
+            if _out_of_range(other, dtype):
+                raise ValueError(
+                    f"An operand must fit the type of the result, {dtype}, got {other}. Convert "
+                    "the batch to a wider type with `astype` first."
+                )
         if isinstance(other, jax.Array | np.ndarray) and other.ndim:
             other = other[None]
-        return self._with(op(self._filled(1), other))
+        return self._with(apply(self._filled(1), other))
 
     __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
     __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
@@ -112,14 +122,14 @@ class Elementwise(Slots):
         return self._replace(values=self._spoil(self._filled().astype(dtype)))
 
     def __eq__(self, other: Any) -> Any:
-        if self._has_elements and (isinstance(other, _OPERANDS) or is_table(other)):
+        if self._compares_elements(other):
             return self._combine(operator.eq, other)
-        return self._same_tree(other, "==")
+        return eqx.tree_equal(self, other)
 
     def __ne__(self, other: Any) -> Any:
-        if self._has_elements and (isinstance(other, _OPERANDS) or is_table(other)):
+        if self._compares_elements(other):
             return self._combine(operator.ne, other)
-        same = self._same_tree(other, "!=")
+        same = eqx.tree_equal(self, other)
         return ~same if isinstance(same, jax.core.Tracer) else not same
 
     __hash__ = Slots.__hash__
@@ -129,23 +139,23 @@ class Elementwise(Slots):
         """False for a skeleton, such as `eqx.partition`'s static half, which `jit` compares."""
         return eqx.is_array(self.values) and eqx.is_array(self.segment_ids)
 
-    def _same_tree(self, other: Any, symbol: str) -> Any:
-        batch = other._has_elements if isinstance(other, Elementwise) else False
-        if self._has_elements and (batch or isinstance(other, list | tuple)):
-            warnings.warn(
-                f"`{symbol}` between a Ragged and a {type(other).__name__} gives one answer for "
-                "the whole batch. Use `so.ragged.equal` to compare each element of two batches, "
-                "or `eqx.tree_equal` to compare them as wholes.",
-                stacklevel=3,
+    def _compares_elements(self, other: Any) -> bool:
+        if not self._has_elements:
+            return False
+        if isinstance(other, list | tuple | range):
+            raise TypeError(
+                "A Ragged compares with a Ragged, a number or an array, got a "
+                f"{type(other).__name__}. Convert that with `Ragged.from_list` or `np.asarray`."
             )
-        return eqx.tree_equal(self, other)
+        if isinstance(other, Elementwise):
+            return other._has_elements
+        return isinstance(other, _OPERANDS) or is_table(other)
 
     def __bool__(self) -> bool:
         if self._has_elements and self.values.dtype == jnp.bool_:
-            warnings.warn(
-                "The truth of a boolean Ragged says only whether it has any segments. Combine "
-                "batches with `&`, `|` and `~`, and test their elements with "
-                "`so.ragged.max(r).any()` or `so.ragged.min(r).all()`.",
-                stacklevel=2,
+            raise ValueError(
+                "The truth of a boolean Ragged is ambiguous. Combine batches with `&`, `|` and "
+                "`~`, as in `(1 < r) & (r < 3)`; test their elements with `so.ragged.max(r).any()` "
+                "or `so.ragged.min(r).all()`; and compare whole batches with `eqx.tree_equal`."
             )
         return len(self) > 0

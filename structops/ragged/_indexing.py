@@ -12,7 +12,7 @@ from jaxtyping import Array
 from structops._core.arrays import is_traced
 from structops.ragged import _packing
 from structops.ragged._checks import check, clipped, integers, known, operation, to_jax
-from structops.ragged._layout import gather, ids_from_lengths, lookup
+from structops.ragged._layout import gather, ids_from_lengths, is_stand_in, lookup
 from structops.ragged._slots import Slots
 
 _Batch = TypeVar("_Batch", bound=Slots)
@@ -92,6 +92,8 @@ def _one_segment(r: Slots, key: Any) -> int:
 def samples(r: Slots, indices: Iterable[int]) -> list[Array]:
     """These segments, each in its sample's shape."""
     lengths = np.asarray(r.lengths)
+    if not is_traced(r.segment_ids):
+        is_stand_in(np.asarray(r.segment_ids), lengths)  # It refuses an edited layout.
     ends = lengths.cumsum()
     sizes = lengths[:, None] if r.shapes is None else np.asarray(r.shapes)
     # Slicing a JAX array compiles once for each size, so known values are cut by NumPy.

@@ -75,6 +75,27 @@ def stand_in(failed: Array, ids: Array, lengths: Array, room: bool) -> tuple[Arr
     )
 
 
+def is_stand_in(ids: np.ndarray, lengths: np.ndarray) -> bool:
+    """Whether a known layout is a stand-in. It raises unless the ids change where lengths end."""
+    n, (used,) = len(lengths), lengths.nonzero()
+    sizes = lengths[used]
+    ends, total = sizes.cumsum(), int(sizes.sum())
+    if sizes.min(initial=0) >= 0 and total <= len(ids):
+        spare = {*ids[total : total + 1].tolist(), *ids[total:][-1:].tolist()}
+        agree = ((ids[ends - sizes] == used) & (ids[ends - 1] == used)).all()
+        if agree and (spare <= {n} or spare == {n + 1}):
+            return n + 1 in spare
+    raise edited(f"`lengths`, {short(lengths)}, disagree with its `segment_ids`, {short(ids)}")
+
+
+def edited(evidence: str) -> ValueError:
+    return ValueError(
+        f"The layout of a Ragged has been edited: its {evidence}. `jax.tree.map` reaches the "
+        "layout as well as the values. Use `r.map` or `r.astype`, and in a larger pytree pass "
+        "`is_leaf=lambda x: isinstance(x, so.Ragged)`."
+    )
+
+
 def lengths_from_ids(segment_ids: Any, num_segments: int | None, capacity: int) -> tuple[Any, Any]:
     """The lengths, and whether a check of the ids failed."""
     ids = integers(segment_ids, "segment_ids")

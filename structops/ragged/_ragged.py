@@ -14,8 +14,9 @@ from structops._core.arrays import as_size, check_fixed, is_traced, promoted
 from structops._core.meshes import on_any_mesh, replicated
 from structops._core.narrowing import check_narrowing
 from structops.ragged import _indexing, _layout, _packing
-from structops.ragged._checks import cast, check, is_key, known, operation, to_jax
+from structops.ragged._checks import as_fill, check, is_key, known, operation, to_jax
 from structops.ragged._elementwise import Elementwise
+from structops.ragged._labels import as_labels
 
 
 class Ragged(Elementwise):
@@ -27,8 +28,7 @@ class Ragged(Elementwise):
 
     The constructor takes sorted segment ids, which may be traced if `num_segments` is given.
     Arithmetic, logic and comparisons work on each element, with another `Ragged` of the same
-    layout, a number, or an array that broadcasts against one element. The exception is `==` or
-    `!=` between two batches, for which there is `structops.ragged.equal`.
+    layout, a number, or an array that broadcasts against one element.
 
     >>> from structops.ragged import Ragged
     >>> r = Ragged([1.0, 2.0, 3.0, 0.0], segment_ids=[0, 0, 2, 3], num_segments=3)
@@ -137,7 +137,8 @@ class Ragged(Elementwise):
     ) -> tuple["Ragged", np.ndarray]:
         """One segment for each distinct label, and those labels, sorted.
 
-        Rows come in any order, and keep it within their group. `labels` cannot be traced.
+        Rows come in any order, and keep it within their group. `labels` cannot be traced, and none
+        may be missing.
 
         >>> from structops.ragged import Ragged
         >>> r, names = Ragged.from_groups([1, 2, 3], ["b", "a", "b"])
@@ -146,7 +147,7 @@ class Ragged(Elementwise):
         """
         if is_traced(labels):
             raise TypeError("`from_groups` works outside `jit` only: `labels` is traced.")
-        values, labels = _as_rows(values), np.asarray(labels)
+        values, labels = _as_rows(values), as_labels(labels)
         if labels.shape != values.shape[:1]:
             raise ValueError(
                 f"`labels` must have shape {values.shape[:1]}, one for each row of `values`, "
@@ -237,11 +238,14 @@ class Ragged(Elementwise):
 
         The default width is `max_length`, or `capacity` without one. Samples that are ragged in
         several axes have a width for each: the largest size, or under `jit` the tuple given.
+        The result has the type of the values, which must be able to hold `fill_value`.
 
         >>> from structops.ragged import Ragged
         >>> Ragged.from_list([[1, 2], [3]]).to_padded(-1).tolist()
         [[1, 2], [3, -1]]
         """
+        self._expect_types()
+        self._expect_fit()
         sizes = known(self.lengths)[:, None] if self.shapes is None else known(self.shapes)
         failed = False
         if width is not None:
@@ -260,7 +264,7 @@ class Ragged(Elementwise):
             widths = tuple(sizes.max(axis=0, initial=0).tolist())
         values = jnp.asarray(self.values)
         element = values.shape[1:]
-        fill = cast(fill_value, values.dtype)
+        fill, failed = as_fill(fill_value, values.dtype, "fill_value", failed)
         flat = jnp.broadcast_to(fill, (self.num_segments * math.prod(widths), *element))
         flat = flat.at[self._padded_index(widths)].set(values, mode="drop")
         return self._spoil(flat.reshape(self.num_segments, *widths, *element), failed)
@@ -289,7 +293,7 @@ class Ragged(Elementwise):
         >>> r[:, -1].tolist()
         [3, 4, 6]
         """
-        return _indexing.index(expect_ragged(self), index)
+        return _indexing.index(_one_batch(self, "r"), index)
 
     @overload
     def map(self, fn: Callable[..., Array], *others: "Ragged") -> "Ragged": ...
@@ -320,6 +324,8 @@ class Ragged(Elementwise):
         parts = (self.values, self.segment_ids, self.lengths, self.segment_mask)
         if not all(map(eqx.is_array, parts)) or self.lengths.ndim != 1:
             return eqx.tree_pformat(self)
+        if [part.dtype.kind for part in parts[1:]] != ["i", "i", "b"]:
+            return eqx.tree_pformat(self)
         if is_traced(self.lengths, self.segment_mask):
             sizes = "lengths=<traced>"
         elif self.shapes is None:
@@ -333,6 +339,12 @@ class Ragged(Elementwise):
 
 
 def expect_ragged(r: Any, name: str = "r") -> Ragged:
+    """`r`, if it is one batch that JAX can compute on."""
+    _one_batch(r, name)._expect_fit()
+    return r
+
+
+def _one_batch(r: Any, name: str) -> Ragged:
     if not isinstance(r, Ragged):
         raise TypeError(f"`{name}` must be a Ragged, got {type(r).__name__}.")
     if r.lengths.ndim != 1:
@@ -340,6 +352,7 @@ def expect_ragged(r: Any, name: str = "r") -> Ragged:
             f"`{name}` must be one ragged batch, but its lengths have shape {r.lengths.shape}. "
             "`jax.vmap` maps over a stack of ragged batches, and never over the segments of one."
         )
+    r._expect_types()
     return r
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Inexact, Shaped
 
 from structops._core.arrays import promoted
-from structops.ragged._checks import where_else
+from structops.ragged._checks import check, where_else
 from structops.ragged._layout import ids_from_lengths, lookup, rows
 from structops.ragged._ragged import Ragged
 
@@ -44,6 +44,58 @@ def widened(values: Array) -> tuple[Array, Any]:
     return values.astype(dtype), dtype
 
 
+def is_wide_integer(dtype: Any) -> bool:
+    """Whether `dtype` has integers that a float of its size cannot tell apart."""
+    return jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize >= 4
+
+
+def difference(a: Array, b: Array) -> Inexact[Array, "..."]:
+    """`a - b` in floats of at least 32 bits. Integers are subtracted before they are rounded."""
+    if not is_wide_integer(a.dtype):
+        return at_least_float32(a) - at_least_float32(b)
+    unsigned = f"uint{8 * a.dtype.itemsize}"
+    size = jnp.maximum(a, b).astype(unsigned) - jnp.minimum(a, b).astype(unsigned)
+    return jnp.where(a < b, -1, 1) * size.astype(float_type(a.dtype))
+
+
+def integer_mean(
+    total: Callable[[Array], Array], terms: Array, each: Array, counts: Array
+) -> Inexact[Array, "..."]:
+    """`total(terms) / counts`, in which nothing wraps and large terms cancel exactly.
+
+    `each` has the count that belongs to each term.
+    """
+    dtype, each = float_type(terms.dtype), rows(jnp.maximum(each, 1), terms).astype(terms.dtype)
+    each = jnp.broadcast_to(each, terms.shape)
+    whole, rest = total(jax.lax.div(terms, each)), total(jax.lax.rem(terms, each).astype(dtype))
+    return whole.astype(dtype) + rest / rows(jnp.maximum(counts, 1), rest).astype(dtype)
+
+
+def wraps(accumulate: Callable[[Array], Array], values: Array, result: Array, what: str) -> Any:
+    """Check that `result`, which is `accumulate(values)`, has not wrapped; return whether it has.
+
+    The same in floats is rough, but a wrap is far larger than its error.
+    """
+    if not jnp.issubdtype(result.dtype, jnp.integer):
+        return False
+    rough = accumulate(at_least_float32(values))
+    off = jnp.abs(rough - result.astype(rough.dtype)) > 2.0 ** (8 * result.dtype.itemsize - 1)
+    expected = (
+        f"{what} must fit its type, {result.dtype}, but wraps around. Convert the values with "
+        "`astype(float)`, or to 64-bit integers under `jax_enable_x64`"
+    )
+    return check(~jnp.any(off), expected)
+
+
+def sum_wraps(add: Callable[[Array], Array], values: Array, result: Array) -> Any:
+    """`wraps` for sums, with no check where the values are too few or too narrow for that."""
+    if not is_wide_integer(result.dtype):
+        return False
+    largest = 1 if values.dtype == bool else 1 << 8 * values.dtype.itemsize
+    safe = len(values) * largest <= jnp.iinfo(result.dtype).max
+    return False if safe else wraps(add, values, result, "A sum of integers")
+
+
 @jax.jit
 def add_up(values: Shaped[Array, "capacity ..."], r: Ragged) -> Shaped[Array, "segments ..."]:
     """Sum runs of each segment, then runs of those sums, until each segment has one."""
@@ -70,11 +122,20 @@ def spread(table: Inexact[Array, "segments ..."], r: Ragged) -> Inexact[Array, "
     return jax.linear_transpose(lambda values: add_up(values, r), slots)(table)[0]
 
 
-def or_empty(result: Shaped[Array, "segments ..."], r: Ragged, empty: Any) -> Array:
+def or_empty(
+    result: Shaped[Array, "segments ..."], r: Ragged, empty: Any, failed: Any = False
+) -> Array:
     """`result`, with `empty` for the segments that have no elements, unless that is `None`."""
     if empty is not None:
         result = where_else(rows(r.lengths > 0, result), result, empty, "empty", result.shape[1:])
-    return r._spoil(result)
+    return r._spoil(result, failed)
+
+
+def finite_if_spare(result: Shaped[Array, "segments ..."], r: Ragged) -> Array:
+    """Floats with 0 for the spare segments. An infinity would make gradients NaN despite a mask."""
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return result
+    return jnp.where(rows(jnp.asarray(r.segment_mask), result), result, 0)
 
 
 def extreme(segment_op: Callable, values: Array, r: Ragged) -> Shaped[Array, "segments ..."]:
@@ -84,6 +145,11 @@ def extreme(segment_op: Callable, values: Array, r: Ragged) -> Shaped[Array, "se
 @jax.jit
 def shifted_by_max(r: Ragged) -> tuple[Array, Array]:
     """Each value less its segment's maximum (-inf in spare slots), and the amounts taken off."""
+    if is_wide_integer(r.dtype):
+        values = jnp.asarray(r.values)
+        top = extreme(jax.ops.segment_max, values, r)
+        shifted = difference(values, lookup(top, r.segment_ids))
+        return r._replace(values=shifted)._filled(-jnp.inf), at_least_float32(top)
     values = at_least_float32(r.values)
     top = extreme(jax.ops.segment_max, jax.lax.stop_gradient(values), r)
     shift = jnp.where(jnp.isfinite(top), top, 0)

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from structops._core.arrays import is_traced
-from structops._core.folds import any_true, running_sum
+from structops._core.folds import rough_sum, running_sum
+from structops._core.narrowing import check_narrowing
 from structops.ragged import _layout
 from structops.ragged._checks import cast, check, operation, spoil
 
@@ -110,6 +111,7 @@ class Slots(eqx.Module):
 
     def _filled(self, fill: ArrayLike = 0) -> Shaped[Array, "capacity *element"]:
         """`values`, with `fill` in the spare slots."""
+        self._expect_fit()
         values = jnp.asarray(self.values)
         mask = _layout.rows(self.slot_mask, values)
         return jnp.where(mask, values, cast(fill, values.dtype))
@@ -120,11 +122,31 @@ class Slots(eqx.Module):
 
     @property
     def _failed(self) -> Any:
-        """Whether this layout is `_layout.stand_in`'s; `False` itself if it is known not to be."""
-        ids = self.segment_ids
+        """Whether this layout is `_layout.stand_in`'s; `False` itself if it is known not to be.
+
+        A layout whose parts disagree raises if it is known, and otherwise counts as failed.
+        """
+        self._expect_types()
+        ids, n = self.segment_ids, self.num_segments
         if is_traced(ids) or not getattr(ids, "is_fully_addressable", True):
-            return any_true(ids > self.num_segments)
-        return bool(np.any(np.asarray(ids)[..., -1:] > self.num_segments))
+            # The stand-in's spare slots count here. So an edited layout is spoiled at no more cost.
+            return rough_sum((ids != n).astype(jnp.int32)) != self.lengths.sum(dtype=jnp.int32)
+        if ids.ndim > 1 or is_traced(self.lengths):
+            return bool(np.any(np.asarray(ids)[..., -1:] > n))
+        return _layout.is_stand_in(np.asarray(ids), np.asarray(self.lengths))
+
+    def _expect_fit(self) -> None:
+        """Refuse NumPy's values, as `collate` gives them, if JAX's type for them loses them."""
+        if isinstance(self.values, np.ndarray) and isinstance(self.lengths, np.ndarray):
+            real = self.values[: self.lengths.sum()]
+            check_narrowing(real, "`values`", points=real.dtype.kind == "f")
+
+    def _expect_types(self) -> None:
+        """Refuse a layout that arithmetic on every leaf has given other types."""
+        for name, kinds in (("segment_ids", "iu"), ("lengths", "iu"), ("segment_mask", "b")):
+            dtype = getattr(getattr(self, name), "dtype", None)
+            if dtype is not None and dtype.kind not in kinds:
+                raise _layout.edited(f"`{name}` has the type {dtype}")
 
     def _spoil(self, result: _Tree, failed: Any = False) -> _Tree:
         """`result`, spoiled if this batch is, or if another check `failed`."""
@@ -165,6 +187,7 @@ class Slots(eqx.Module):
                 "`jit` only, as its lengths are traced here. Use `map`, `to_padded` or the "
                 "functions in `structops.ragged`."
             )
+        self._expect_types()
         return int(np.count_nonzero(np.asarray(self.segment_mask)))
 
     def _expect_one_axis(self, what: str) -> None:

@@ -42,22 +42,17 @@ def test_comparisons_and_logic():
     assert r.offsets.tolist() == [0, 4, 4, 5, 5] and r.slot_mask.tolist() == [1] * 5 + [0] * 2
 
 
-def test_two_batches_still_compare_as_wholes_and_warn():
+def test_two_batches_compare_by_element_and_have_no_truth():
     r, s = Ragged.from_list([[1, 2], [3]]), Ragged.from_list([[1, 2], [4]])
-    for compare, expected in [
-        (lambda: r == s, False),
-        (lambda: r == r + 0, True),
-        (lambda: r != s, True),
-        (lambda: r != r + 0, False),
-        (lambda: jax.jit(operator.eq)(r, r), True),
-        (lambda: s in [r, s + 0], True),
-        (lambda: r == [[1, 2], [3]], False),
-    ]:
-        with pytest.warns(UserWarning, match=r"so\.ragged\.equal.*eqx\.tree_equal") as caught:
-            assert bool(compare()) is expected
-        assert len(caught) <= 2
-    with pytest.warns(UserWarning, match="boolean Ragged"):
-        assert r > 100
+    assert lists(r == s) == lists(jax.jit(operator.eq)(r, s)) == [[True, True], [False]]
+    assert lists(r != s) == [[False, False], [True]]
+    for ambiguous in (lambda: bool(r > 100), lambda: 1 < r < 3, lambda: s in [r]):
+        with pytest.raises(ValueError, match=r"ambiguous.*eqx\.tree_equal"):
+            ambiguous()
+    with pytest.raises(TypeError, match="got a list"):
+        operator.eq(r, [[1, 2], [3]])
+    with pytest.raises(ValueError, match="same layout"):
+        operator.eq(r, r[::-1])
     assert r and not r[:0] and operator.ne(r, None) and operator.ne(r, "r")
 
 

@@ -52,6 +52,7 @@ def test_against_a_loop_in_one_trace(rng, dtype):
         padded = arrays + [np.zeros((0, 2))] * (9 - len(arrays))
         for name, (oracle, empty) in REDUCTIONS.items():
             expected = [oracle(x, axis=0) if len(x) else [empty] * 2 for x in padded]
+            expected[len(arrays) :] = [[empty if np.isfinite(empty) else 0] * 2] * (9 - len(arrays))
             np.testing.assert_allclose(got[name], expected, rtol=tol, atol=tol, err_msg=name)
             assert name.startswith("arg") or got[name].dtype == dtype
         for name, oracle in TRANSFORMS.items():
@@ -64,7 +65,8 @@ def test_against_a_loop_in_one_trace(rng, dtype):
             values, indices = (np.asarray(part)[i] for part in got["top_k"])
             np.testing.assert_array_equal(indices[: len(x)], order)
             np.testing.assert_array_equal(values[: len(x)], np.take_along_axis(x, order, 0))
-            assert np.all(indices[len(x) :] == -1) and np.all(values[len(x) :] == -inf)
+            fill = -inf if i < len(arrays) else 0
+            assert np.all(indices[len(x) :] == -1) and np.all(values[len(x) :] == fill)
     assert len(traces) == 1
 
 

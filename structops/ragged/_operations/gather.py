@@ -10,7 +10,15 @@ from structops._core.errors import any_over_vmap
 from structops.ragged._checks import check, clipped, operation, spoil, to_jax, where_else
 from structops.ragged._layout import gather, lookup, rows
 from structops.ragged._ragged import Ragged, expect_ragged
-from structops.ragged._segments import at_least_float32, float_type, longest, widened
+from structops.ragged._segments import (
+    at_least_float32,
+    float_type,
+    integer_mean,
+    is_wide_integer,
+    longest,
+    sum_wraps,
+    widened,
+)
 
 _REDUCTIONS = ("sum", "mean", "max", "min", "logsumexp")
 # The most terms that one element adds up without a second pass to correct the rounding.
@@ -72,6 +80,8 @@ def scatter(
     sent, flat = sent.reshape(slots.size, *sent.shape[slots.ndim :]), slots.ravel()
     crowded = longest(indices) * slots.size > _MANY * indices.capacity
     result, counts = _reduced(sent, flat, like.capacity, reduce, crowded)
+    if reduce == "sum":
+        failed |= sum_wraps(lambda x: jax.ops.segment_sum(x, flat, like.capacity), sent, result)
     if empty is not None:
         result = where_else(rows(counts > 0, result), result, empty, "empty", result.shape[1:])
     if empty is not None or reduce not in ("sum", "mean"):
@@ -134,6 +144,8 @@ def _reduced(
     if reduce in ("max", "min"):
         extreme = jax.ops.segment_max if reduce == "max" else jax.ops.segment_min
         return extreme(sent, slots, capacity + 1)[:-1], counts
+    if reduce == "mean" and is_wide_integer(sent.dtype):
+        return integer_mean(total, sent, lookup(counts, slots), counts), counts
     terms = at_least_float32(sent)
     if reduce == "mean":
         result = total(terms) / rows(jnp.maximum(counts, 1), terms).astype(terms.dtype)

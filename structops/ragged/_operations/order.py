@@ -8,7 +8,13 @@ from structops._core.arrays import as_size
 from structops.ragged._checks import check, known, operation, spoil, where_else
 from structops.ragged._layout import lookup, rows
 from structops.ragged._ragged import Ragged, expect_ragged
-from structops.ragged._segments import at_least_float32, float_type, or_empty
+from structops.ragged._segments import (
+    at_least_float32,
+    finite_if_spare,
+    float_type,
+    is_wide_integer,
+    or_empty,
+)
 
 
 def _sorted(r: Ragged, tiebreak: Int[Array, "capacity"]) -> tuple[Array, ...]:
@@ -37,7 +43,7 @@ def top_k(
     """The `k` largest values of each segment, largest first, and their indices within it.
 
     A segment of fewer than `k` is filled up at index -1, with `empty`, or else with -inf or the
-    least integer.
+    least integer. A spare segment has 0 in place of -inf.
 
     >>> from structops import ragged
     >>> values, indices = ragged.top_k(ragged.Ragged.from_list([[1.0, 7.0, 4.0], [2.0]]), 2)
@@ -48,7 +54,7 @@ def top_k(
     rank = r.lengths[:, None] - 1 - jnp.arange(as_size(k, "`k`"))
     slots = jnp.where(rank >= 0, r._starts[:, None] + rank, r.capacity)
     least = jax.ops.segment_max(jnp.zeros(0, values.dtype), jnp.zeros(0, int), 1)[0]
-    best = lookup(values, slots, least)
+    best = finite_if_spare(lookup(values, slots, least), r)
     if empty is not None:
         best = where_else(rows(rank >= 0, best), best, empty, "empty", values.shape[1:])
     return r._spoil((best, lookup(-negated, slots, -1)))
@@ -68,7 +74,18 @@ def quantile(
     """
     levels = known(q)
     failed = check((levels >= 0) & (levels <= 1), "`q` must lie in [0, 1]", levels)
-    values = at_least_float32(sort(r).values)
+    values = sort(r).values
+    if is_wide_integer(values.dtype):
+        # Floats hold both parts exactly, so that large neighbours of opposite signs cancel.
+        rest = jax.lax.rem(values, jnp.full_like(values, 4096))
+        result = _interpolated(values - rest, r, levels) + _interpolated(rest, r, levels)
+    else:
+        result = _interpolated(values, r, levels)
+    return spoil(or_empty(result.astype(float_type(r.dtype)), r, empty), failed)
+
+
+def _interpolated(ordered: Array, r: Ragged, levels: Array) -> Float[Array, "segments ..."]:
+    values = at_least_float32(ordered)
     last, starts = (x.reshape(-1, *[1] * levels.ndim) for x in (r.lengths - 1, r._starts))
     rank = last * jnp.asarray(levels, values.dtype)
     below = jnp.minimum(jnp.floor(rank).astype(jnp.int32), last)
@@ -80,5 +97,4 @@ def quantile(
     finite = jnp.isfinite(high - low)
     between = low + weight * jnp.where(finite, high - low, 0)
     result = jnp.where(finite | (weight == 0), between, (low + high) / 2)
-    result = jnp.where(jnp.isnan(top), jnp.nan, result).astype(float_type(r.dtype))
-    return spoil(or_empty(result, r, empty), failed)
+    return jnp.where(jnp.isnan(top), jnp.nan, result)

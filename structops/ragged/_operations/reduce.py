@@ -1,6 +1,7 @@
 """Reductions: one value for each segment, with the shape of an element.
 
-Each takes `empty`, which replaces its own result for an empty or spare segment.
+Each takes `empty`, which replaces its own result for an empty or spare segment. Without it, no
+float of a spare segment is infinite.
 """
 
 import jax
@@ -14,13 +15,19 @@ from structops.ragged._ragged import Ragged, expect_ragged
 from structops.ragged._segments import (
     add_up,
     at_least_float32,
+    difference,
     extreme,
+    finite_if_spare,
     float_type,
+    integer_mean,
+    is_wide_integer,
     or_empty,
     prefix,
     shifted_by_max,
     spread,
+    sum_wraps,
     widened,
+    wraps,
 )
 
 
@@ -29,14 +36,15 @@ def sum(r: Ragged, *, empty: ArrayLike | None = None) -> Shaped[Array, "segments
     """The sum of each segment; `empty`, or else 0, for an empty one.
 
     Floats are added in a tree, in at least 32 bits, and keep their type. Small integers and
-    booleans are promoted, as by `jnp.sum`.
+    booleans are promoted, as by `jnp.sum`, and a sum of integers that would wrap around raises.
 
     >>> from structops import ragged
     >>> ragged.sum(ragged.Ragged.from_list([[], [4, 5], []])).tolist()
     [0, 9, 0]
     """
     values, dtype = widened(expect_ragged(r).values)
-    return or_empty(add_up(values, r).astype(dtype), r, empty)
+    total = add_up(values, r).astype(dtype)
+    return or_empty(total, r, empty, sum_wraps(lambda x: add_up(x, r), r.values, total))
 
 
 @operation
@@ -51,7 +59,10 @@ def prod(r: Ragged, *, empty: ArrayLike | None = None) -> Shaped[Array, "segment
     """
     values, dtype = widened(expect_ragged(r)._filled(1))
     last = jnp.where(r.lengths > 0, r._starts + r.lengths - 1, r.capacity)
-    return or_empty(lookup(prefix(jnp.multiply, values, r), last, 1).astype(dtype), r, empty)
+    multiply = lambda x: lookup(prefix(jnp.multiply, x, r), last, 1)
+    result = multiply(values).astype(dtype)
+    failed = r.dtype != bool and wraps(multiply, values, result, "A product of integers")
+    return or_empty(result, r, empty, failed)
 
 
 def _average(values: Array, r: Ragged, ddof: int = 0) -> Array:
@@ -68,15 +79,19 @@ def mean(r: Ragged, *, empty: ArrayLike | None = None) -> Inexact[Array, "segmen
     >>> ragged.mean(ragged.Ragged.from_list([[], [4, 5]])).tolist()
     [0.0, 4.5]
     """
-    return or_empty(
-        _average(at_least_float32(expect_ragged(r).values), r).astype(float_type(r.dtype)), r, empty
-    )
+    if is_wide_integer(expect_ragged(r).dtype):
+        each = lookup(r.lengths, r.segment_ids)
+        result = integer_mean(lambda x: add_up(x, r), jnp.asarray(r.values), each, r.lengths)
+    else:
+        result = _average(at_least_float32(r.values), r)
+    return or_empty(result.astype(float_type(r.dtype)), r, empty)
 
 
 def _variance(r: Ragged, ddof: int) -> Array:
-    values = at_least_float32(expect_ragged(r)._filled())
+    values = expect_ragged(r)._filled()
     # Measured from its first element, a constant segment has a variance of exactly 0.
-    values -= jax.lax.stop_gradient(lookup(lookup(values, r._starts), r.segment_ids))
+    first = jax.lax.stop_gradient(lookup(lookup(values, r._starts), r.segment_ids))
+    values = difference(values, first)
     values -= spread(_average(values, r), r)
     return _average((values * values.conj()).real, r, as_size(ddof, "`ddof`"))
 
@@ -117,24 +132,30 @@ def std(
 def max(r: Ragged, *, empty: ArrayLike | None = None) -> Shaped[Array, "segments *element"]:
     """The largest value of each segment; if it has none, `empty`, -inf or the least integer.
 
+    A spare segment gives 0 in place of -inf, so that it affects no gradient once it is masked.
+
     >>> from structops import ragged
     >>> ragged.max(ragged.Ragged.from_list([[], [4.0, 5.0]])).tolist()
     [-inf, 5.0]
     >>> ragged.max(ragged.Ragged.from_list([[], [4.0, 5.0]]), empty=0).tolist()
     [0.0, 5.0]
     """
-    return or_empty(extreme(jax.ops.segment_max, expect_ragged(r)._filled(), r), r, empty)
+    result = extreme(jax.ops.segment_max, expect_ragged(r)._filled(), r)
+    return or_empty(finite_if_spare(result, r), r, empty)
 
 
 @operation
 def min(r: Ragged, *, empty: ArrayLike | None = None) -> Shaped[Array, "segments *element"]:
     """The smallest value of each segment; if it has none, `empty`, inf or the greatest integer.
 
+    A spare segment gives 0 in place of inf, so that it affects no gradient once it is masked.
+
     >>> from structops import ragged
     >>> ragged.min(ragged.Ragged.from_list([[], [4.0, 5.0]])).tolist()
     [inf, 4.0]
     """
-    return or_empty(extreme(jax.ops.segment_min, expect_ragged(r)._filled(), r), r, empty)
+    result = extreme(jax.ops.segment_min, expect_ragged(r)._filled(), r)
+    return or_empty(finite_if_spare(result, r), r, empty)
 
 
 def _first_index(best: Array, r: Ragged) -> Int[Array, "segments *element"]:
@@ -173,7 +194,7 @@ def argmin(r: Ragged, *, empty: ArrayLike | None = None) -> Int[Array, "segments
 def logsumexp(r: Ragged, *, empty: ArrayLike | None = None) -> Inexact[Array, "segments *element"]:
     """`log(sum(exp(x)))` of each segment; -inf, with a zero gradient, if it is empty or all -inf.
 
-    `empty` replaces the result for an empty segment.
+    A spare segment gives 0. `empty` replaces the result for an empty or spare segment.
 
     >>> from structops import ragged
     >>> ragged.logsumexp(ragged.Ragged.from_list([[], [-1000.0, 1000.0]])).tolist()
@@ -182,4 +203,4 @@ def logsumexp(r: Ragged, *, empty: ArrayLike | None = None) -> Inexact[Array, "s
     shifted, shift = shifted_by_max(expect_ragged(r))
     total = add_up(jnp.exp(shifted), r)
     result = jnp.where(total == 0, -jnp.inf, shift + jnp.log(jnp.where(total == 0, 1, total)))
-    return or_empty(result.astype(float_type(r.dtype)), r, empty)
+    return or_empty(finite_if_spare(result.astype(float_type(r.dtype)), r), r, empty)

@@ -12,7 +12,15 @@ from structops._core.arrays import as_size, promoted
 from structops.ragged._checks import clipped, integers, operation, to_jax, where_else
 from structops.ragged._layout import gather, ids_from_lengths, lookup, rows
 from structops.ragged._ragged import Ragged, expect_ragged
-from structops.ragged._segments import add_up, float_type, prefix, shifted_by_max, spread, widened
+from structops.ragged._segments import (
+    add_up,
+    float_type,
+    prefix,
+    shifted_by_max,
+    spread,
+    sum_wraps,
+    widened,
+)
 
 
 @operation
@@ -107,8 +115,11 @@ def cumsum(r: Ragged) -> Ragged:
     >>> ragged.cumsum(ragged.Ragged.from_list([[1, 2], [3, 4]])).values.tolist()
     [1, 3, 3, 7]
     """
-    values, dtype = widened(expect_ragged(r)._filled())
-    return r.with_values(prefix(jnp.add, values, r).astype(dtype))
+    given = expect_ragged(r)._filled()
+    values, dtype = widened(given)
+    totals = prefix(jnp.add, values, r).astype(dtype)
+    failed = sum_wraps(lambda x: prefix(jnp.add, x, r), given, totals)
+    return r._replace(values=r._spoil(totals, failed))
 
 
 @operation
