@@ -31,17 +31,17 @@ class Loader:
     never changes while anything refers to it.
 
     Workers start with the first epoch, and end with `close`, the `with` block, the Loader itself
-    or the process.
+    or the process. Each epoch sees the dataset as it is when that epoch begins.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`, whose length is read once. Any other
-            iterable, or PyTorch's `IterableDataset`, is a stream: the loop's process reads it, and
-            workers transform and collate.
+        dataset: Anything with `__len__` and `__getitem__`. Any other iterable, or PyTorch's
+            `IterableDataset`, is a stream: the loop's process reads it, and workers transform and
+            collate.
         batch_size: The number of samples in a batch; when packing, the most.
         collate: Joins a list of samples. If it takes `out`, it gets the allocator of shared
             memory; the results of any other are copied.
-        transform: `transform(sample, rng)` gives the sample to use. The NumPy generator `rng` is
-            made from the seed, the epoch and the sample's index.
+        transform: `transform(sample, rng)` gives the sample to use. It gets a copy, which it may
+            edit. The NumPy generator `rng` is made from the seed, the epoch and the sample's index.
         shuffle: Whether each epoch has a new random order.
         seed: The seed for shuffling and for `transform`; the same in all processes of a run.
         workers: The number of worker processes. With 0, each batch is made when it is asked for.
@@ -103,15 +103,17 @@ class Loader:
         if packed and drop_last:
             raise ValueError("drop_last must be False with capacity: packed batches have one shape")
         budget = Budget(lengths, capacity, stream) if packed else None
-        self._schedule: Batched | Packed | Sampled | Streamed
-        if stream:
-            self._schedule = Streamed(dataset, batch_size, share, drop_last, budget, skip)
-            collate = budget.bind(collate, batch_size, budget.capacity) if budget else collate
-        else:
-            size = len(dataset)
-            if budget:
-                table = budget.measure(dataset, size, skip)
-                collate = budget.bind(collate, batch_size, table.max(axis=0, initial=0))
+        self._measure = lambda: None if stream else len(dataset)
+
+        def plan(size: int | None) -> tuple[Batched | Packed | Sampled | Streamed, Job]:
+            def job(source: Any, longest: Any) -> Job:
+                bound = budget.bind(collate, batch_size, longest) if budget else collate
+                return Job(source, transform, bound, accepts(bound, "out"), seed, skip)
+
+            if size is None:
+                streamed = Streamed(dataset, batch_size, share, drop_last, budget, skip)
+                return streamed, job(None, budget and budget.capacity)
+            table = budget.measure(dataset, size, skip) if budget else np.zeros(0, int)
 
             def divide(order: Indices | None) -> Batched | Packed:
                 if budget:
@@ -120,11 +122,11 @@ class Loader:
                 count = size if order is None else len(order)
                 return Batched(count, batch_size, shuffle, seed, share, drop_last)
 
-            self._schedule = (
-                divide(None) if sampler is None else Sampled(sampler, size, seed, divide)
-            )
-        source = None if stream else dataset
-        self._job = Job(source, transform, collate, accepts(collate, "out"), seed, skip)
+            schedule = divide(None) if sampler is None else Sampled(sampler, size, seed, divide)
+            return schedule, job(dataset, table.max(axis=0, initial=0))
+
+        self._plan, self._size = plan, self._measure()
+        self._schedule, self._job = plan(self._size)
         self._epochs = itertools.count()
         self._maker: InProcess | Workers | None = None
         self._stop: Callable[[], object] = lambda: None
@@ -135,7 +137,12 @@ class Loader:
 
         If a sampler's epochs differ in length, it is that of the latest one.
         """
+        self._follow_length()
         return self._schedule.steps
+
+    def _follow_length(self) -> None:
+        if (size := self._measure()) != self._size:
+            (self._schedule, self._job), self._size = self._plan(size), size
 
     def __iter__(self) -> Iterator[PyTree]:
         """The next epoch: 0 the first time, then 1, and so on."""
@@ -155,6 +162,7 @@ class Loader:
         """
         self._check_open()
         index, start = as_integer(index, "the epoch's index", 0), as_integer(start, "start", 0)
+        self._follow_length()
         batches = self._schedule.batches(index)
         if not isinstance(self._schedule, Streamed):
             _check_start(start, len(self))
@@ -172,7 +180,7 @@ class Loader:
             room = 0 if faults else self._ahead - len(waiting)
             try:
                 for members in itertools.islice(batches, room):
-                    maker = maker or self._start()
+                    maker = maker or self._start(epoch)
                     waiting.append((members, maker.submit(Task(epoch, members, x64))))
             except Exception as error:
                 self._check_open()
@@ -217,12 +225,15 @@ class Loader:
         if faults:
             raise faults.pop()
 
-    def _start(self) -> InProcess | Workers:
+    def _start(self, epoch: int) -> InProcess | Workers:
+        """Who makes this epoch's batches, from the dataset as it is now."""
         self._check_open()
-        if self._maker is None or not self._maker.usable:
+        job, count, salt = self._job, self._workers, (self._job.seed, self._share.process, epoch)
+        if self._maker is not None and self._maker.usable:
+            self._maker.update(job, salt)
+        else:
             self._stop()
-            job, count = self._job, self._workers
-            self._maker = Workers(job, count, self._timeout) if count else InProcess(job)
+            self._maker = Workers(job, salt, count, self._timeout) if count else InProcess(job)
             self._stop = weakref.finalize(self, self._maker.stop)
             if self._closed:  # by another thread, while the workers started
                 self._stop()
@@ -246,6 +257,10 @@ class Loader:
         """
         self._closed = True
         self._stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no workers. One is made if the job is a method of the Loader's owner."""
+        return vars(self) | {"_maker": None, "_stop": type(None)}
 
     def __enter__(self) -> Self:
         return self

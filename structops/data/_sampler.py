@@ -25,6 +25,7 @@ class Sampled:
     ) -> None:
         self._sampler, self._size, self._seed, self._divide = sampler, size, seed, divide
         self._steps: int | None = None
+        self._had_samples = False
         # Epoch 0, if `steps` had to draw it. It is kept, as the sampler may have a state.
         self._early: dict[int, tuple[Indices, Batched | Packed]] = {}
 
@@ -55,6 +56,12 @@ class Sampled:
                 "sampler must return a flat sequence of integers, got a "
                 f"{type(drawn).__name__} of {order.dtype}{list(order.shape)} in epoch {epoch}"
             )
+        if self._had_samples and not order.size and isinstance(drawn, Iterator):
+            raise RuntimeError(
+                f"sampler returned a {type(drawn).__name__} that is used up, in epoch {epoch}. "
+                "Make a new one in each call, or return a list."
+            )
+        self._had_samples |= bool(order.size)
         outside = order[(order < 0) | (order >= self._size)]
         if outside.size:
             raise ValueError(

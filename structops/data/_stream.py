@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from structops.data._copies import Snapshot
 from structops.data._errors import explain, left_out, no_stopping
 from structops.data._lengths import Budget
 from structops.data._schedule import Batched, Members, Shard, split
@@ -83,24 +84,21 @@ class Streamed:
         iterator = iter(self._stream)
         reused, self._last_iterator = iterator is self._last_iterator, iterator
         used_up = RuntimeError(
-            f"the dataset is a {type(self._stream).__name__} that can be read only once, and an "
-            "earlier epoch has read from it. Pass an object whose __iter__ starts afresh."
+            f"the dataset is a {type(self._stream).__name__} that can be read only once, and it "
+            "has been read from before. Pass an object whose __iter__ starts afresh."
         )
         # A class may rewind itself in `__iter__`. A generator or a built-in iterator never does.
         if reused and not inspect.isfunction(getattr(type(iterator), "__iter__", None)):
             raise used_up
+        if inspect.isgenerator(self._stream) and self._stream.gi_frame is None:
+            raise used_up
         for position in itertools.count():
             try:
-                sample = next(iterator)
+                # The stream may refill the same buffer for its next sample.
+                sample = Snapshot(next(iterator)).restore()
             except StopIteration:
-                if reused and not position:
-                    raise used_up from None
                 if self._had_samples and not position:
-                    warnings.warn(
-                        f"The Loader's stream is empty in epoch {epoch}, but was not before. "
-                        "Check that its __iter__ starts afresh.",
-                        stacklevel=1,
-                    )
+                    raise used_up from None
                 return
             except Exception as error:
                 explain(error, f"While reading the stream at index {position} (epoch {epoch}).")

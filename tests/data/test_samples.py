@@ -96,13 +96,27 @@ def test_other_objects_arrive_as_a_list():
         assert type(got) is list and [x is want for x in got] == [True, True]
 
 
-def test_lists_of_words_or_objects():
-    for lists in ([["a", "b"], [], ["c"]], [[{"id": 1}], [{"id": 2}, {"id": 3}]]):
-        with pytest.warns(UserWarning, match="handlers={'w': list}"):
-            assert collate([{"w": value} for value in lists]) == {"w": lists}
-    square = [["a", "b"], ["c", "d"]]
-    assert collate(square) == [["a", "c"], ["b", "d"]]
-    assert collate(square, ragged="") == collate(square, handlers={"": list}) == square
+@pytest.mark.filterwarnings("error")
+def test_lists_of_words_or_objects_have_one_form():
+    for lists in (
+        [["a", "b"], [], ["c"]],
+        [["a", "b"], ["c", "d"]],
+        [["a", "b"]],
+        [[], []],
+        [[b"a", None], [np.nan, b"d"]],
+        [[["a"], ["b"]], [["c"], ["d"]]],
+        [[{"role": "a"}], [{"role": "b"}]],
+        [[datetime.date.min], [datetime.date.max]],
+    ):
+        assert collate(lists) == collate(lists, handlers={"": list}) == lists
+        assert collate([{"w": value} for value in lists]) == {"w": lists}
+    assert collate([("a", "b"), ("c", "d")]) == (["a", "c"], ["b", "d"])
+    assert collate([("a", "b"), ("c",)], ragged="") == [("a", "b"), ("c",)]
+    words, numbers = collate([["a", 1], ["b", 2]])
+    assert (words, numbers.tolist()) == (["a", "b"], [1, 2])
+    for varying in ([("a", "b"), ("c",)], [[{"id": 1}], [{"id": 2}, {"id": 3}]]):
+        with pytest.raises(ValueError, match=r"of length.*`handlers`"):
+            collate(varying)
 
 
 def test_defaults():

@@ -250,8 +250,16 @@ def test_closing_from_another_thread(workers, tmp_path):
     closer.join()
 
 
-def test_a_stream_that_comes_back_empty_warns():
-    loader = Loader(Stream(iter(range(4))), 2)
-    assert len(list(loader)) == 2
-    with pytest.warns(UserWarning, match="empty in epoch 1"):
-        assert not list(loader)
+def test_what_is_used_up_is_refused():
+    generator, order = (i for i in range(4)), iter(range(4))
+    for loader in (
+        Loader(Stream(iter(range(4))), 2),
+        Loader(generator, 2),
+        Loader(range(4), 2, sampler=lambda rng: order),
+    ):
+        assert len(list(iter(loader))) == 2
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"only once|used up"):
+                list(iter(loader))
+    with pytest.raises(RuntimeError, match="only once"):
+        list(Loader(generator, 2))

@@ -3,8 +3,8 @@
 import collections
 import functools
 import math
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -42,8 +42,9 @@ def collate(
     """Join samples, each any pytree, into one batch with NumPy leaves.
 
     Numbers, and whatever NumPy reads as an array of them, are stacked. Mappings, sequences and
-    dataclasses are joined field by field. Strings and other objects become lists. A field whose
-    samples differ in type gets the type that NumPy promotes them to. No JAX backend starts.
+    dataclasses are joined field by field. Strings and other objects become lists, and a list of
+    strings stays whole. A field whose samples differ in type gets the type that NumPy promotes them
+    to. No JAX backend starts.
 
     A field is named by its dotted path, such as `"meta.tokens"` or `"0"`, or else by its key at
     any depth; `""` is the whole sample. A name covers every leaf below it.
@@ -251,24 +252,25 @@ class _Walk:
         return list(values)
 
     def _keeps_lists(self, values: Sequence[Sequence[Any]], path: Path) -> bool:
-        """Whether these are lists of words or objects, to be kept whole and not joined by place."""
-        named = path in self._rules and isinstance(values[0], list)
-        if not named and len(set(map(len, values))) == 1:
+        """Whether these are lists of words or objects, to be kept whole and not joined by place.
+
+        Their lengths have no say, so that a field has one form in every batch.
+        """
+        named = path in self._rules
+        if not named and not isinstance(values[0], list):
             return False
-        elements = [as_node(x) for value in values for x in value]
-        if named and any(_kind(type(x)) not in ("leaf", list) for x in elements):
-            # The name covers the fields of these nodes.
-            return False
-        if any(map(_starts_with_number, elements)):
-            return False
-        if not named:
-            warnings.warn(
-                f"{describe(path)} varies in length, so it arrives as a list of each sample's "
-                "value. A batch in which all lengths are equal is joined by position instead; "
-                f"pass handlers={{{'.'.join(path)!r}: list}} for one form in every batch.",
-                stacklevel=1,
-            )
-        return True
+        kinds, gaps = set(), False
+        for leaf in _leaves(values):
+            if isinstance(leaf, str | bytes | os.PathLike | collections.UserString):
+                kinds.add(str)
+            elif isinstance(leaf, float) and math.isnan(leaf):
+                gaps = True  # Tables mark a missing string by NaN.
+            elif _starts_with_number(leaf):
+                return False
+            else:
+                kinds.add(type(leaf))
+        # Objects of several types are the fields of a record.
+        return bool(kinds or not gaps) and (named or len(kinds) <= 1)
 
     def _join_dicts(self, values: Sequence[dict[Any, Any]], path: Path, rule: Join) -> Any:
         first = values[0]
@@ -321,6 +323,18 @@ def _all_numeric(values: Sequence[Any], types: set[type]) -> bool:
     if all(issubclass(cls, np.ndarray | np.generic) for cls in types):
         return all(dtype.kind in "biufc" for dtype in {value.dtype for value in values})
     return types <= NUMBERS
+
+
+def _leaves(nodes: Iterable[Any]) -> Iterator[Any]:
+    """The leaves below `nodes`, one by one, since the first is often enough."""
+    for node in nodes:
+        node = node if type(node) in (str, list, tuple) else as_node(node)
+        if type(node) in (list, tuple):
+            yield from _leaves(node)
+        elif type(node) is str or _kind(type(node)) == "leaf":
+            yield node
+        else:
+            yield from _leaves(children(node)[1])
 
 
 def _starts_with_number(value: Any) -> bool:

@@ -189,7 +189,8 @@ def pad(values: Sequence[Any], path: Path, bounds: Bounds, out: Allocator, fill:
     arrays, dtype = _sequences(values, path, axes)
     with np.errstate(all="ignore"):
         filler = np.asarray(fill).astype(dtype)
-    if dtype.kind in "biu" and filler != fill:
+    overflows = is_numeric(dtype) and np.any(np.isinf(filler) & (filler != np.asarray(fill)))
+    if overflows or (dtype.kind in "biu" and np.any(filler != fill)):
         raise ValueError(f"pad gives {describe(path)} the fill {fill!r}, which {dtype} can't hold")
     sizes = [[array.shape[axis] for array in arrays] for axis in range(axes)]
     widths = [_longest(along, path, bounds.max_length) for along in sizes]

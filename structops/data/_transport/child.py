@@ -16,13 +16,22 @@ import jax
 import numpy as np
 
 from structops.data._errors import Failure, explain
-from structops.data._job import Batch, Job, Stage, Task
+from structops.data._job import Batch, Runner, Stage, Task
+from structops.data._randomness import Reseeder
 from structops.data._transport.channel import MOST_DESCRIPTORS, Channel, close_all
 from structops.data._transport.memory import Block, map_block, shared_block
 from structops.data._transport.pickling import Shipment, dump_result, unship
 from structops.data._transport.pool import Pool, Slot
 
 _PR_SET_PDEATHSIG = 1
+
+
+class Assignment(NamedTuple):
+    """The job for the tasks that follow, what to mix into its seeds, and how many share it."""
+
+    job: Shipment
+    salt: tuple[int, ...]
+    workers: int
 
 
 class Parcel(NamedTuple):
@@ -48,7 +57,7 @@ class Reply(NamedTuple):
 def main(
     fd: int, parent: int, from_main_thread: bool, memfd: bool, progress_fd: int | None
 ) -> None:
-    """Receive a job on the socket `fd`, then answer tasks in order until the socket closes.
+    """Receive jobs on the socket `fd`, and answer tasks in order, until the socket closes.
 
     The job's progress goes to the shared memory `progress_fd`, if there is any.
     """
@@ -88,6 +97,8 @@ class _Server:
         self._pool = Pool(self._create)
         self._fds: list[int] = []
         self._classes: list[type] = []
+        # Later shipments would refer to the classes of one that failed, so its error is final.
+        self._broken: Failure | None = None
 
     def _create(self, size: int) -> Block:
         if len(self._fds) == MOST_DESCRIPTORS:
@@ -97,46 +108,66 @@ class _Server:
         return block
 
     def serve(self) -> None:
-        message, fds = self._channel.receive()
-        job = self._unship(pickle.loads(message), fds, "the dataset, transform and collate")
         while True:
-            self._progress[0] = Stage.WAITING
             message, fds = self._channel.receive()
-            task, shipment, returned = pickle.loads(message)
-            self._pool.take_back(returned)
-            batch: Any = job if isinstance(job, Failure) else None
-            if shipment is not None and batch is None:
-                samples = self._unship(shipment, fds, "the samples of a stream")
-                if isinstance(samples, Failure):
-                    # Later shipments would refer to the classes that came with this one.
-                    batch, job = samples, samples if shipment.classes else job
-                task = task._replace(members=task.members._replace(samples=samples))
+            order = pickle.loads(message)
+            if isinstance(order, Assignment):
+                self._take(order, fds)
+            else:
+                self._answer(fds, *order)
             close_all(fds)
-            batch = batch or self._run(job, task)
-            created, dropped = self._pool.end_batch()
-            reply = Reply({key: block.size for key, block in created.items()}, dropped, batch)
-            self._channel.send(pickle.dumps(reply), self._fds)
-            close_all(self._fds)
+            self._progress[0] = Stage.WAITING
 
-    def _unship(self, shipment: Shipment, fds: list[int], what: str) -> Any:
+    def _take(self, order: Assignment, fds: list[int]) -> None:
+        job, random = self._unship(order.job, fds, "the dataset, transform and collate")
+        if not self._broken:
+            self._runner, self._reseeder = Runner(job), Reseeder(order.salt, random)
+            self._is_new, self._alone = True, order.workers == 1
+
+    def _answer(
+        self, fds: list[int], task: Task, shipment: Shipment | None, returned: list[int]
+    ) -> None:
+        self._pool.take_back(returned)
+        batch: Parcel | Failure | None = self._broken
+        if shipment is not None and batch is None:
+            samples, _ = self._unship(shipment, fds, "the samples of a stream")
+            batch = samples if isinstance(samples, Failure) else None
+            task = task._replace(members=task.members._replace(samples=samples))
+        batch = batch or self._run(task)
+        created, dropped = self._pool.end_batch()
+        reply = Reply({key: block.size for key, block in created.items()}, dropped, batch)
+        self._channel.send(pickle.dumps(reply), self._fds)
+        close_all(self._fds)
+
+    def _unship(self, shipment: Shipment, fds: list[int], what: str) -> tuple[Any, list[Any]]:
+        """The cargo or a failure, and the cargo's generators and keys."""
         if shipment.classes:
             # New classes may take imports, which count as starting and not against a timeout.
             self._progress[0] = Stage.STARTING
         try:
-            cargo, classes = unship(shipment, self._classes, fds)
+            cargo, classes, random = unship(shipment, self._classes, fds)
         except Exception as error:
             explain(error, f"While a worker was unpickling {what}.")
-            return Failure.capture(error, [])
+            failure = Failure.capture(error, [])
+            self._broken = self._broken or (failure if shipment.classes else None)
+            return failure, []
         finally:
             close_all(fds)
         self._classes += classes
-        return cargo
+        return cargo, random
 
-    def _run(self, job: Job, task: Task) -> Parcel | Failure:
+    def _run(self, task: Task) -> Parcel | Failure:
         try:
             if jax.config.read("jax_enable_x64") != task.x64:
                 jax.config.update("jax_enable_x64", task.x64)
-            batch = job.run(task, self._pool.allocate, self._progress)
+            batch = self._runner.run(task, self._pool.allocate, self._progress)
+            if self._is_new and self._reseeder.reseed():
+                # A generator that was made on first use has drawn as in every other worker.
+                del batch
+                batch = self._runner.run(task, self._pool.allocate, self._progress)
+            self._is_new = False
+            if not self._alone:
+                self._reseeder.check_keys()
             frame = self._dump(batch)
             return Parcel(frame, self._pool.lend(batch.arrays), batch.skipped, len(self._classes))
         except Exception as error:

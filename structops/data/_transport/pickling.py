@@ -18,10 +18,12 @@ from typing import Any, NamedTuple
 import cloudpickle
 import equinox as eqx
 import jax
+import numpy as np
 
 from structops.data._collating.samples import UNREGISTERED
+from structops.data._randomness import has_random_state
 from structops.data._transport.memory import map_block
-from structops.data._transport.sharing import Sharer, Store
+from structops.data._transport.sharing import SMALLEST, ChangedError, Replay, Sharer, Store
 
 # A longer pickle goes into the store, so that sending it never waits for a busy worker.
 _LONGEST_MESSAGE = 16 * 1024
@@ -102,9 +104,28 @@ class _JobUnpickler(pickle.Unpickler):
         return self._known.__getitem__ if found is _known else found
 
 
+def _small_array(data: bytes, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+def _is_open(obj: Any) -> bool:
+    """Whether `obj` is a file, a connection or the like, which can't be pickled."""
+    if isinstance(obj, type) or not hasattr(type(obj), "close"):
+        return False
+    try:
+        obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    except Exception:
+        return not isinstance(obj, io.TextIOWrapper | types.GeneratorType)
+    return False
+
+
 class _JobPickler(_Pickler):
-    def __init__(self, file: io.BytesIO, known: list[type], store: Store, files: bool) -> None:
+    def __init__(
+        self, file: io.BytesIO, known: list[type], store: Store, files: bool, again: bool
+    ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._again = again
+        self.random: list[Any] = []
         self._places = {id(cls): place for place, cls in enumerate(known)} | {id(store): -1}
         self._sharer = Sharer(store, files)
         self.classes: dict[int, type] = {}
@@ -112,10 +133,19 @@ class _JobPickler(_Pickler):
         self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
 
     def reducer_override(self, obj: Any) -> Any:
+        # A dataset may have millions of these, and is pickled for each epoch.
+        plain = type(obj) is np.ndarray and obj.base is None and obj.dtype.kind in "biufc"
+        if plain and obj.nbytes < SMALLEST:
+            return _small_array, (obj.tobytes(), obj.shape, obj.dtype)
         if id(obj) in self._places:
             return _known, (self._places[id(obj)],)
         if (recipe := self._sharer.reduce(obj)) is not NotImplemented:
             return recipe
+        if self._again and _is_open(obj):
+            # The loop's process has since opened it on first use, and so will the worker.
+            return type(None), ()
+        if has_random_state(obj):
+            self.random.append(obj)
         if isinstance(obj, type):
             self.classes[id(obj)] = obj
         if isinstance(obj, type | types.FunctionType) and obj.__module__ not in self._seen:
@@ -147,7 +177,7 @@ def _registration(cls: type) -> tuple[Any, ...] | None:
         probe = object.__new__(cls)
         for name in names:
             object.__setattr__(probe, name, name)
-        data = list(jax.tree_util.flatten_one_level(probe)[0])
+        data = jax.tree.leaves(probe)
     except Exception:
         return (_give_up, cls)
     static = [name for name in names if name not in data]
@@ -162,18 +192,19 @@ class Shipment(NamedTuple):
 
 
 def ship(
-    cargo: object, known: list[type], store: Store, files: bool
+    cargo: object, known: list[type], store: Store, files: bool, again: bool = False
 ) -> tuple[Shipment, list[type]]:
     """A job or samples for a worker that has the `known` classes, and the other classes in it.
 
-    Large arrays go into `store`. With `files`, those in mapped files stay there.
+    Large arrays go into `store`. With `files`, those in mapped files stay there. If the cargo
+    is sent `again`, files and connections that it has opened since become `None`.
     """
     file = io.BytesIO()
-    pickler = _JobPickler(file, known, store, files)
+    pickler = _JobPickler(file, known, store, files, again)
     try:
         pickler.dump(cargo)
         classes = list(pickler.classes.values())
-        pickler.dump((classes, [_registration(cls) for cls in classes]))
+        pickler.dump((classes, [_registration(cls) for cls in classes], list(pickler.random)))
     finally:
         for module in pickler.by_value:
             cloudpickle.unregister_pickle_by_value(module)
@@ -184,17 +215,30 @@ def ship(
     ), classes
 
 
-def unship(shipment: Shipment, known: list[type], fds: list[int]) -> tuple[Any, list[type]]:
-    """The cargo, and this process's versions of its new classes. `fds` has the store, if any."""
+def is_shipped(job: object, shipment: Shipment, store: Store) -> bool:
+    """Whether `job` is still what went into `shipment` and `store`, to the last byte."""
+    try:
+        return ship(job, [], Replay(store), files=True, again=True)[0] == shipment
+    except ChangedError:
+        return False
+
+
+def unship(
+    shipment: Shipment, known: list[type], fds: list[int]
+) -> tuple[Any, list[type], list[Any]]:
+    """The cargo, this process's versions of its new classes, and its generators and keys.
+
+    `fds` has the store, if any.
+    """
     store: Any = map_block(fds[0], os.fstat(fds[0]).st_size, private=True) if fds else None
     data = store[shipment.data] if isinstance(shipment.data, slice) else shipment.data
     unpickler = _JobUnpickler(io.BytesIO(data), [*known, store])
     cargo = unpickler.load()
-    classes, registrations = unpickler.load()
+    classes, registrations, random = unpickler.load()
     for cls, call in zip(classes, registrations, strict=True):
         if call is not None and not jax.tree_util.is_tree_node(cls):
             call[0](*call[1:])
-    return cargo, classes
+    return cargo, classes, random
 
 
 class _ResultPickler(_Pickler):

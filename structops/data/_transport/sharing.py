@@ -6,6 +6,7 @@ written once to a `Store`, a file in memory that all workers map.
 
 import bisect
 import contextlib
+import ctypes
 import functools
 import mmap
 import os
@@ -20,7 +21,7 @@ import numpy as np
 from structops.data._transport.memory import ALIGNMENT, Block, Owner, map_block
 
 # Less than a page is not worth sharing.
-_SMALLEST = 4096
+SMALLEST = 4096
 # An entry of /proc/self/smaps: addresses, offset, inode, path, and the kB that the file lacks.
 _ENTRY = re.compile(
     r"^(\w+)-(\w+) \S+ (\w+) \S+ (\d+) +(/[^\n]*)\n.*?^Anonymous: +(\d+).*?^Swap: +(\d+)",
@@ -34,6 +35,7 @@ class Store:
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
         self._size = 0
+        self.added: list[tuple[int | None, int]] = []  # The offset and size of each buffer.
 
     @property
     def fds(self) -> list[int]:
@@ -49,13 +51,47 @@ class Store:
                 written = os.pwrite(self._file.fileno(), rest[: 1 << 30], end)
                 rest, end = rest[written:], end + written
         except OSError:
+            self.added.append((None, 0))
             return None
         self._size = end
+        self.added.append((offset, end - offset))
         return offset
+
+    @functools.cached_property
+    def contents(self) -> Block:
+        """What the file holds, once nothing more is added."""
+        return map_block(self.fds[0], self._size, private=True)
 
     def close(self) -> None:
         if self._file:
             self._file.close()
+        vars(self).pop("contents", None)
+
+
+class ChangedError(Exception):
+    """What was given to a `Replay` is not what its store was given."""
+
+
+class Replay(Store):
+    """Takes the same buffers as `store` did, and compares them in place of writing them."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self._store, self._expected = store, iter(store.added)
+        self._compare = ctypes.CDLL(None).memcmp
+        self._compare.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+    @functools.cached_property
+    def _address(self) -> int:
+        return self._store.contents.ctypes.data
+
+    def add(self, data: Any) -> int | None:
+        offset, size = next(self._expected, (0, -1))
+        if offset is not None:
+            new = np.frombuffer(data, np.uint8)
+            if new.size != size or self._compare(self._address + offset, new.ctypes.data, size):
+                raise ChangedError
+        return offset
 
 
 def _nameless_file() -> IO[bytes]:
@@ -170,7 +206,7 @@ class Sharer:
         root = array
         while isinstance(root.base, np.ndarray):
             root = root.base
-        foreign, small = root.base is not None, array.nbytes < _SMALLEST
+        foreign, small = root.base is not None, array.nbytes < SMALLEST
         if array.dtype.hasobject or not array.nbytes or (small and not foreign):
             return NotImplemented
         low, high = np.lib.array_utils.byte_bounds(array)

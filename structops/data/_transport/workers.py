@@ -1,6 +1,7 @@
 """Who makes the batches: worker processes, or the loop's own process.
 
-Both take tasks with `submit`, which returns a function that waits for the batch.
+Both take tasks with `submit`, which returns a function that waits for the batch, and learn of the
+job's changes by `update`.
 """
 
 import collections
@@ -22,14 +23,16 @@ import jax
 import numpy as np
 
 from structops.data._errors import Failure
-from structops.data._job import Batch, Job, Stage, Task, listed
+from structops.data._job import Batch, Job, Runner, Stage, Task, listed
 from structops.data._transport.channel import Channel, close_all
+from structops.data._transport.child import Assignment
 from structops.data._transport.memory import map_block, private_block, shared_block
-from structops.data._transport.pickling import load_result, ship
+from structops.data._transport.pickling import Shipment, is_shipped, load_result, ship
 from structops.data._transport.pool import Borrower, Changes, Pool
 from structops.data._transport.sharing import Store
 
 _IN_WORKER = "STRUCTOPS_LOADER_WORKER"
+_JOB = "dataset, transform and collate"
 # How long workers get to run their exit handlers before they are killed.
 _GRACE_SECONDS = 1.0
 # A longer gap between two checks means that the run was suspended, which is no timeout.
@@ -40,10 +43,14 @@ class InProcess:
     """Makes each batch when it is asked for, in a pool of private memory."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, self._runner = job, Runner(job)
         self._memory = Pool(private_block), Borrower()
         self._lock = threading.RLock()
         self.usable = True
+
+    def update(self, job: Job, salt: tuple[int, ...]) -> None:
+        if job is not self._job:
+            self._job, self._runner = job, Runner(job)
 
     def submit(self, task: Task) -> Callable[[], Batch]:
         return functools.partial(self._run, task)
@@ -53,7 +60,7 @@ class InProcess:
             # Another thread may call `stop` meanwhile.
             pool, borrower = self._memory
             pool.take_back(borrower.returned())
-            batch = self._job.run(task, pool.allocate, [0, 0])
+            batch = self._runner.run(task, pool.allocate, [0, 0])
             loans = pool.lend(batch.arrays)
             borrower.update(pool.end_batch())
             return Batch(borrower.borrow(loans), batch.rebuild, batch.skipped)
@@ -81,8 +88,8 @@ def _environment() -> dict[str, str]:
 class _Worker:
     """One process, the segments it has shared, and the batches it owes, oldest first."""
 
-    def __init__(self, classes: list[type], watched: bool) -> None:
-        self.classes = list(classes)
+    def __init__(self, watched: bool) -> None:
+        self.classes: list[type] = []
         memfd = hasattr(os, "memfd_create")
         block, progress_fd = shared_block(16, memfd) if watched else (np.zeros(16, np.uint8), None)
         self.progress = block.view(np.int64)
@@ -168,9 +175,12 @@ def _pickling(what: str) -> Iterator[None]:
 
 
 class Workers:
-    """Worker processes that take tasks in turn. Any fault in the traffic stops them all."""
+    """Worker processes that take tasks in turn. Any fault in the traffic stops them all.
 
-    def __init__(self, job: Job, count: int, timeout: float | None) -> None:
+    `salt` has the numbers that set their random draws apart from those of other workers.
+    """
+
+    def __init__(self, job: Job, salt: tuple[int, ...], count: int, timeout: float | None) -> None:
         if os.name != "posix":
             raise NotImplementedError("worker processes need Linux or macOS; pass workers=0")
         if _IN_WORKER in os.environ:
@@ -184,14 +194,41 @@ class Workers:
         self._stopped = False
         self._submitted = 0
         self._lock = threading.RLock()
-        with contextlib.closing(Store()) as store:
-            with _pickling("dataset, transform and collate"):
-                shipment, classes = ship(job, [], store, files=True)
+        self._store, self._jobs = Store(), 0
+        classes = self._ship(job)
+        with self._traffic():
+            for _ in range(count):
+                self._workers.append(_Worker(watched=timeout is not None))
+            self._hand_out(classes, salt)
+
+    def update(self, job: Job, salt: tuple[int, ...]) -> None:
+        """Send the job again, if anything in it has changed."""
+        with self._lock:
+            with _pickling(_JOB):
+                if is_shipped(job, self._shipment, self._store):
+                    return
+            classes = self._ship(job)
             with self._traffic():
-                for _ in range(count):
-                    self._workers.append(_Worker(classes, watched=timeout is not None))
-                for worker in self._workers:
-                    self._send(worker, pickle.dumps(shipment), store.fds)
+                self._hand_out(classes, salt)
+
+    def _ship(self, job: Job) -> list[type]:
+        """Keep the job as the workers will get it, and return its classes."""
+        store = Store()
+        try:
+            with _pickling(_JOB):
+                shipment, classes = ship(job, [], store, files=True, again=self._jobs > 0)
+            self._shipment: Shipment = shipment
+            self._store, store = store, self._store
+        finally:
+            store.close()
+        return classes
+
+    def _hand_out(self, classes: list[type], salt: tuple[int, ...]) -> None:
+        self._jobs += 1
+        for place, worker in enumerate(self._workers):
+            worker.classes += classes
+            order = Assignment(self._shipment, (*salt, self._jobs, place), len(self._workers))
+            self._send(worker, pickle.dumps(order), self._store.fds)
 
     @property
     def usable(self) -> bool:
@@ -310,6 +347,7 @@ class Workers:
                 worker.channel.hang_up()
             with self._lock:
                 self._workers = []
+                self._store.close()
                 for worker in workers:
                     worker.channel.close()
             deadline = time.monotonic() + grace
