@@ -1,10 +1,13 @@
 """Checks on arguments, and conversions that several modules share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Inexact
 
 from structops._core.arrays import as_float, as_size, is_traced, usual_promotion
@@ -47,3 +50,17 @@ def in_range(value: Any, name: str, is_bad: Callable[[Any], Any], expected: str)
 
 def positive_scalar(value: Any, name: str) -> Inexact[Array, ""]:
     return as_scalar(in_range(value, name, lambda x: x <= 0, "positive"), name)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def differentiable_to(order: int, message: str, arrays: list[Array]) -> list[Array]:
+    """`arrays`, in which a derivative above this order raises a `TypeError` with `message`."""
+    return arrays
+
+
+@functools.partial(differentiable_to.defjvp, symbolic_zeros=True)
+def _differentiable_to_jvp(order: int, message: str, primals: Any, tangents: Any) -> Any:
+    moves = not all(isinstance(tangent, SymbolicZero) for tangent in tangents[0])
+    if moves and not order:
+        raise TypeError(message)
+    return differentiable_to(order - moves, message, *primals), tangents[0]

@@ -46,7 +46,7 @@ def describe(model: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     if mode is Mode.ESTIMATE:
         kwargs.pop("key", None)
     run = lambda: fn(*args, **kwargs)
-    traced, _ = trace_model(run, has_aux, jax.random.key(0), mode or Mode.ESTIMATE, 2**24)
+    traced, _, _ = trace_model(run, has_aux, jax.random.key(0), mode or Mode.ESTIMATE, 2**24, True)
     analysis = analyse(traced.body, eliminates=True, follows_scans=True)
     return "\n".join(_lines(traced.body, analysis))
 

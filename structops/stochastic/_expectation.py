@@ -16,6 +16,8 @@ from structops.stochastic._checks import as_scalar
 from structops.stochastic._costs import record_cost
 from structops.stochastic._trace.analysis import Analysis
 from structops.stochastic._trace.evaluation import Evaluation
+from structops.stochastic._trace.formulas import Fault
+from structops.stochastic._trace.jumps import faults_of, guard_inputs, sites_to_score
 from structops.stochastic._trace.named import Named
 from structops.stochastic._trace.program import RETURNED
 from structops.stochastic._trace.surrogate import Surrogate, plan
@@ -92,16 +94,19 @@ def expectation(
     @functools.wraps(fn, updated=())
     def estimate(*args: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
         key = as_key(key, "An expectation")
-        traced, aux = trace_model(lambda: fn(*args, **kwargs), has_aux, key)
+        traced, aux, faults = trace_model(lambda: fn(*args, **kwargs), has_aux, key)
         analysis, direct = plan(traced.body, budget, reports)
         evaluation = Evaluation(analysis, key)
-        outputs = evaluation.run(traced.body, [Named(x) for x in traced.closed])
+        outputs = evaluation.run(
+            traced.body, [Named(x) for x in guard_inputs(traced.closed, faults)]
+        )
         surrogate = Surrogate(traced.body, evaluation, reports)
         extras = [aux.join(_aux_arrays(outputs, traced, direct, analysis))] if has_aux else []
         extras += [surrogate.reports()] if reports else []
+        loss = evaluation.checked(surrogate.loss(), traced.closed)
         if not extras:
-            return surrogate.loss()
-        return surrogate.loss(), extras[0] if len(extras) == 1 else tuple(extras)
+            return loss
+        return loss, extras[0] if len(extras) == 1 else tuple(extras)
 
     vars(estimate).update(_model=(fn, has_aux, Mode.ESTIMATE), __signature__=signature_with_key(fn))
     return estimate
@@ -153,8 +158,12 @@ def trace_model(
     key: PRNGKeyArray,
     mode: Mode = Mode.ESTIMATE,
     budget: float = math.inf,
-) -> tuple[Traced, Layout]:
-    """The model as a body that returns the arrays of its aux, and the rest of that aux."""
+    all_move: bool = False,
+) -> tuple[Traced, Layout, set[Fault]]:
+    """The model as a body that returns the arrays of its aux, the rest of that aux, and its faults.
+
+    If a cost jumps as the draws of some sites move, it is traced again with `Score` for those.
+    """
     scope, layout = Scope(Names(), type_of(key), mode, budget), Layout(eqx.is_array)
 
     def run() -> list[Any]:
@@ -175,7 +184,12 @@ def trace_model(
             record_cost(scope, as_scalar(cost, "cost", hint), RETURNED)
         return layout.split(aux)
 
-    return trace(run, [], scope), layout
+    while True:
+        traced = trace(run, [], scope)
+        faults = faults_of(traced, all_move)
+        if (sites := sites_to_score(faults)) <= scope.names.scored:
+            return traced, layout, faults
+        scope = Scope(Names(scored=scope.names.scored | sites), type_of(key), mode, budget)
 
 
 def as_key(key: Any, who: str) -> PRNGKeyArray:

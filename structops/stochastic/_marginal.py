@@ -16,8 +16,8 @@ from structops.stochastic._trace.elimination import Elimination, log_sum, tables
 from structops.stochastic._trace.evaluation import Evaluation
 from structops.stochastic._trace.factors import Factor, best_of
 from structops.stochastic._trace.named import Named
-from structops.stochastic._trace.program import Body, Cost, Site, ordered
-from structops.stochastic._trace.tracing import Mode
+from structops.stochastic._trace.program import Cost, Site, ordered
+from structops.stochastic._trace.tracing import Mode, Traced
 
 
 def marginal(fn: Callable[..., Any], *, budget: int = 2**24) -> Callable[..., Float[Array, ""]]:
@@ -47,8 +47,8 @@ def marginal(fn: Callable[..., Any], *, budget: int = 2**24) -> Callable[..., Fl
 
     @functools.wraps(model, updated=())
     def negative_log(*args: Any, **kwargs: Any) -> Float[Array, ""]:
-        body, evaluation, tables = _factors(lambda: model(*args, **kwargs), has_aux, budget, None)
-        return -log_sum(body, evaluation.analysis, tables)
+        traced, evaluation, tables = _factors(lambda: model(*args, **kwargs), has_aux, budget, None)
+        return evaluation.checked(-log_sum(traced.body, evaluation.analysis, tables), traced.closed)
 
     vars(negative_log).update(_model=(model, has_aux, Mode.SUM))
     return negative_log
@@ -77,7 +77,7 @@ def most_likely(fn: Callable[..., Any], *, budget: int = 2**24) -> Callable[...,
     model, has_aux, _ = unwrap(fn)
 
     def decode(*args: Any, **kwargs: Any) -> dict[str, PyTree]:
-        body, evaluation, tables = _factors(lambda: model(*args, **kwargs), has_aux, budget, {})
+        traced, evaluation, tables = _factors(lambda: model(*args, **kwargs), has_aux, budget, {})
         analysis = evaluation.analysis
         sites = [node for node in tables if isinstance(node, Site)]
         values = [evaluation.masked(site, evaluation.records[site, "values"]) for site in sites]
@@ -90,7 +90,7 @@ def most_likely(fn: Callable[..., Any], *, budget: int = 2**24) -> Callable[...,
 
         def best(probes: list[Named]) -> Float[Array, ""]:
             marked = {s: [*tables[s], Factor(x)] for s, x in zip(sites, probes, strict=True)}
-            return Elimination(analysis, best_of).total(body, tables | marked).array
+            return Elimination(analysis, best_of).total(traced.body, tables | marked).array
 
         # The maximum's derivative in a term added at a site is 1 at the best outcome, and else 0.
         zero = Named(jnp.zeros((), jnp.float32))
@@ -120,10 +120,10 @@ def _argmax(array: Array, axis: tuple[int]) -> Array:
 
 def _factors(
     model: Callable[[], Any], has_aux: bool, budget: int, given: dict[str, Any] | None
-) -> tuple[Body, Evaluation, dict[Any, Any]]:
+) -> tuple[Traced, Evaluation, dict[Any, Any]]:
     """Run a model for all outcomes, and give each site's probabilities and each cost as factors."""
     key = jax.random.key(0)  # Only its type is read.
-    traced, _ = trace_model(model, has_aux, key, Mode.SUM, budget)
+    traced, _, _ = trace_model(model, has_aux, key, Mode.SUM, budget)
     analysis = analyse(traced.body, budget, eliminates=True, follows_scans=True)
     sites = [node for node in analysis.parents if isinstance(node, Site)]
     costs = [node for node in analysis.parents if isinstance(node, Cost)]
@@ -140,4 +140,4 @@ def _factors(
     for cost in costs:
         array, axes = evaluation.records[cost]
         tables[cost] = [Factor(Named(-array, axes))]
-    return traced.body, evaluation, tables
+    return traced, evaluation, tables

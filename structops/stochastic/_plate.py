@@ -72,6 +72,7 @@ def plate(
         axis = scope.names.new_axis(name, members.size, Kind.PLATE, mesh_axes=mesh_axes)
         inner, outputs = scope.child(), Layout(eqx.is_array_like)
         inner.is_divided |= mesh_axes is not None
+        inner.masked += (axis,) * (live is not None)
         deferred = []
         if total is not None:
             with usual_promotion():

@@ -12,6 +12,7 @@ from structops._core.arrays import as_size, usual_promotion
 from structops.stochastic._checks import as_real, as_scalar
 from structops.stochastic._costs import record_cost
 from structops.stochastic._distributions.foreign import adopt, is_finite, table_of
+from structops.stochastic._distributions.support import is_confined
 from structops.stochastic._estimators.base import Draw, Estimator, Outcomes
 from structops.stochastic._estimators.finite import Enumerate, list_outcomes
 from structops.stochastic._estimators.monte_carlo import Reparam, Score
@@ -36,7 +37,8 @@ def sample(
     The rest of the model runs once for each sample that the estimator takes at this site.
 
     `distribution` is any object with `sample(key)` and `log_prob(value)`. The default estimator is
-    `Reparam()` if it has a true `has_rsample`, and `Score()` otherwise.
+    `Reparam()` if it has a true `has_rsample` and no cost jumps as the draw moves, and `Score()`
+    otherwise.
 
     A cost that depends on two sites is evaluated for every pair of their samples. Sites that name
     the same `axis` are instead drawn once for each index of it. That is a new name, or the name of
@@ -56,8 +58,11 @@ def sample(
     scope = current_scope("sample")
     scope.names.claim(name, "site")
     distribution = adopt(distribution, "distribution")
+    may_score = False
     if estimator is None:
-        estimator = Reparam() if getattr(distribution, "has_rsample", False) else Score()
+        is_pathwise = getattr(distribution, "has_rsample", False) and name not in scope.names.scored
+        estimator = Reparam() if is_pathwise else Score()
+        may_score = is_pathwise and scope.beam is None
     if not isinstance(estimator, Estimator):
         raise TypeError(
             f"The `estimator` of site {name!r} must be an instance of `st.Estimator`, such as "
@@ -77,7 +82,7 @@ def sample(
         return _searched(scope, scope.beam, name, distribution, estimator)
     if type(estimator) is Enumerate and axis is None:
         return _listed(scope, name, distribution, estimator, None)
-    return _drawn(scope, name, distribution, estimator, axis)
+    return _drawn(scope, name, distribution, estimator, axis, may_score)
 
 
 class _Plain(Estimator):
@@ -152,11 +157,19 @@ def _searched(
 
 
 def _drawn(
-    scope: Scope, name: str, distribution: Any, estimator: Estimator, axis: str | None
+    scope: Scope,
+    name: str,
+    distribution: Any,
+    estimator: Estimator,
+    axis: str | None,
+    may_score: bool = False,
 ) -> PyTree[Array]:
     """A site whose estimator chooses its samples."""
     layout = Layout(eqx.is_array_like)
-    found: dict[str, Any] = {"num_real": estimator._num_real}
+    found: dict[str, Any] = {"num_real": estimator._num_real, "may_score": may_score}
+    found["has_zeros"] = estimator._shows_impossible(distribution)
+    found["is_continuous"] = estimator._relaxes or not is_finite(distribution)
+    found["is_confined"] = is_confined(distribution)
 
     def draw(key: PRNGKeyArray) -> list[Any]:
         result = estimator.draw(distribution, key)

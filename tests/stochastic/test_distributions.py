@@ -10,6 +10,7 @@ from structops._core import errors
 from tests.stochastic.helpers import (
     KEY,
     assert_unbiased,
+    derivatives,
     differences,
     estimates,
     jit,
@@ -143,6 +144,20 @@ def test_numpyro_with_logits_of_zero_and_joint_supports():
     count = lambda: st.sample("n", dist.Poisson(1.0)).astype(float)
     text = st.describe(lambda: st.sample("x", dist.Gamma(1.0)) * count())
     assert "Gamma by Reparam" in text and "Poisson by Score" in text
+
+
+@pytest.mark.full(optimized=False)
+def test_a_cost_may_call_numpyros_log_prob_at_a_logit_of_zero():
+    dist = pytest.importorskip("numpyro.distributions")
+
+    @st.expectation
+    def loss(t):
+        st.add_cost(dist.Bernoulli(logits=t[0]).log_prob(1.0))
+        one = jax.jit(lambda: dist.Binomial(3, logits=t[1]).log_prob(1.0))
+        st.add_cost(st.plate("data", one, size=1)()[0])
+
+    ours = derivatives(lambda t: loss(t, key=KEY), np.zeros(2))
+    np.testing.assert_allclose(ours, [np.log(3 / 16), 0.5, -0.5, -0.25, 0, 0, -0.75], atol=1e-5)
 
 
 def test_samples_of_a_shape_are_independent_draws():

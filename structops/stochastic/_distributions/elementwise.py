@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from structops._core.arrays import usual_promotion
+from structops._core.arrays import is_traced, usual_promotion
 from structops._core.errors import guarded
 from structops.stochastic._checks import as_real, as_shape, in_range
 
 # Inverting the CDF takes one random number where Gumbel noise takes one a choice, but over many
 # choices its sums would round the small probabilities.
 _MOST_CHOICES_TO_INVERT = 64
+# Sums of probabilities may round to just over 1.
+_SLACK = 1e-6
 
 
 class Table(NamedTuple):
@@ -55,7 +57,7 @@ def _log(probs: Array) -> Array:
 
 def _times_log(x: Array, log_prob: Array) -> Array:
     """`x * log_prob`, where 0 * log 0 is 0."""
-    return x * jnp.where((x == 0) & jnp.isneginf(log_prob), 0, log_prob)
+    return x * jnp.where((x <= 0) & jnp.isneginf(log_prob), 0, log_prob)
 
 
 def expected(log_probs: Float[Array, "*batch k"], values: Array) -> Float[Array, "*batch"]:
@@ -99,8 +101,7 @@ class Bernoulli(eqx.Module):
         if probs is None:
             self._parameter = as_real(logits, "logits")
         else:
-            # The slack is for sums of probabilities that round to just over 1.
-            is_bad = lambda p: (p < -1e-6) | (p > 1 + 1e-6)
+            is_bad = lambda p: (p < -_SLACK) | (p > 1 + _SLACK)
             self._parameter = in_range(probs, "probs", is_bad, "between 0 and 1")
 
     @property
@@ -117,9 +118,9 @@ class Bernoulli(eqx.Module):
     @usual_promotion()
     def sample(self, key: PRNGKeyArray, shape: int | Sequence[int] = ()) -> Float[Array, "..."]:
         """Draws of each variable, along leading axes of `shape`. A NaN parameter draws NaN."""
-        probs = jax.lax.stop_gradient(self).probs
+        probs = self.probs
         u = jax.random.uniform(key, (*as_shape(shape), *probs.shape), probs.dtype)
-        return jnp.where(jnp.isnan(probs), probs, (u < probs).astype(probs.dtype))
+        return jnp.where(jnp.isnan(probs), jnp.nan, (u < probs).astype(probs.dtype))
 
     def entropy(self) -> Float[Array, "*batch"]:
         """The entropy of each variable, in nats."""
@@ -127,10 +128,12 @@ class Bernoulli(eqx.Module):
 
     @usual_promotion()
     def log_prob(self, value: ArrayLike) -> Float[Array, "*batch"]:
-        """The log-probability of each entry, which is linear between 0 and 1."""
+        """The log-probability of each entry, which is linear from 0 to 1 and -inf beyond."""
         value = as_real(value, "value")
-        of_zero, of_one = self._log_probs()
-        return _times_log(value, of_one) + _times_log(1 - value, of_zero)
+        outside = (value < -_SLACK) | (value > 1 + _SLACK)
+        value, (of_zero, of_one) = jnp.where(outside, 0, value), self._log_probs()
+        inside = _times_log(value, of_one) + _times_log(1 - value, of_zero)
+        return jnp.where(outside, -jnp.inf, inside)
 
     def _log_probs(self) -> tuple[Array, Array]:
         x = self._parameter
@@ -187,7 +190,7 @@ class Categorical(eqx.Module):
         if x.ndim == 0 or x.shape[-1] == 0:
             raise ValueError(f"`{name}` must have a last axis of choices, got shape {x.shape}.")
         if probs is not None:
-            is_bad = lambda p: (p < -1e-6).any(-1) | (p.sum(-1) == 0)
+            is_bad = lambda p: (p < -_SLACK).any(-1) | (p.sum(-1) == 0)
             x = in_range(probs, name, is_bad, "at least 0, with a positive sum")
         self._parameter = x
 
@@ -219,15 +222,15 @@ class Categorical(eqx.Module):
 
     @usual_promotion()
     def _unchecked_sample(self, key: PRNGKeyArray, shape: tuple[int, ...] = ()) -> Array:
-        fixed, (*batch, k) = jax.lax.stop_gradient(self), self._parameter.shape
-        probs, shape = fixed.probs, (*shape, *batch)
+        *batch, k = self._parameter.shape
+        probs, shape = self.probs, (*shape, *batch)
         if k > _MOST_CHOICES_TO_INVERT:
-            choices = jax.random.categorical(key, fixed.logits, shape=shape).astype(jnp.int32)
+            choices = jax.random.categorical(key, self.logits, shape=shape).astype(jnp.int32)
         else:
             choices = _invert_cdf(key, probs, shape)
         if not self._one_hot:
             return choices
-        return jnp.where(jnp.isnan(probs), probs, jax.nn.one_hot(choices, k, dtype=probs.dtype))
+        return jnp.where(jnp.isnan(probs), jnp.nan, jax.nn.one_hot(choices, k, dtype=probs.dtype))
 
     def entropy(self) -> Float[Array, "*batch"]:
         """The entropy of each variable, in nats."""
@@ -235,15 +238,27 @@ class Categorical(eqx.Module):
 
     @usual_promotion()
     def log_prob(self, value: ArrayLike) -> Float[Array, "*batch"]:
-        """The log-probability of each choice: -inf out of range, and linear in a one-hot value."""
-        value, logits = jnp.asarray(value), self.logits
-        k = logits.shape[-1]
+        """The log-probability of each choice, which is -inf out of range.
+
+        It is linear between one-hot values, and -inf unless their entries are probabilities.
+        """
+        logits, k = self.logits, self._parameter.shape[-1]
+        if not (self._one_hot or isinstance(value, jax.Array) or is_traced(value)):
+            value = np.asarray(value)  # JAX would wrap a large integer around, into the range.
+            value = np.where(value < k, value, k) if value.dtype == np.uint64 else value
+            value = value.clip(-1, k) if value.dtype == np.int64 else value
+        value = jnp.asarray(value)
         if self._one_hot:
             if value.shape[-1:] != (k,):
                 raise ValueError(
                     f"A one-hot `value` must end in an axis of {k}, got {value.shape}."
                 )
-            return _times_log(value, logits).sum(-1)
+            is_float = jnp.issubdtype(value.dtype, jnp.floating)
+            slack = max(1e-3, 2 * float(jnp.finfo(value.dtype).eps) if is_float else 0)
+            value = as_real(value, "value")
+            outside = (value < -_SLACK).any(-1) | (abs(value.sum(-1) - 1) > slack)
+            inside = _times_log(jnp.where(outside[..., None], 0, value), logits).sum(-1)
+            return jnp.where(outside, -jnp.inf, inside)
         if not jnp.issubdtype(value.dtype, jnp.integer):
             raise TypeError(
                 f"`value` must hold integers, got {value.dtype}. For one-hot values, use "
@@ -253,7 +268,7 @@ class Categorical(eqx.Module):
         index = jnp.broadcast_to(value, shape).astype(jnp.int32)
         logits = jnp.expand_dims(logits, range(len(shape) + 1 - logits.ndim))
         chosen = jnp.take_along_axis(logits, index[..., None], -1, mode="clip")[..., 0]
-        return jnp.where((index >= 0) & (index < k), chosen, -jnp.inf)
+        return jnp.where((index >= 0) & (index < k) & (index == value), chosen, -jnp.inf)
 
     def _value(self, choices: Int[Array, "..."]) -> Array:
         *batch, k = self._parameter.shape
@@ -313,6 +328,9 @@ class Normal(eqx.Module):
 
     @usual_promotion()
     def log_prob(self, value: ArrayLike) -> Float[Array, "*batch"]:
-        """The log-density of each entry."""
-        standard = (as_real(value, "value") - self.loc) / self.scale
-        return -0.5 * (standard**2 + math.log(2 * math.pi)) - jnp.log(self.scale)
+        """The log-density of each entry. With a `scale` of 0, it is -inf except at `loc`."""
+        residual, is_point = as_real(value, "value") - self.loc, self.scale == 0
+        scale = jnp.where(is_point, 1, self.scale)
+        density = -0.5 * ((residual / scale) ** 2 + math.log(2 * math.pi)) - jnp.log(scale)
+        at_point = jnp.where(residual == 0, jnp.inf, jax.lax.stop_gradient(density) - jnp.inf)
+        return jnp.where(is_point, at_point, density)

@@ -2,20 +2,21 @@
 
 import copy
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from structops._core import jaxprs
 from structops._core.errors import guarded
-from structops.stochastic._checks import as_real
+from structops.stochastic._checks import as_real, differentiable_to
 from structops.stochastic._distributions.elementwise import Bernoulli, Categorical, Normal, Table
 from structops.stochastic._distributions.multivariate_normal import MultivariateNormal
 from structops.stochastic._estimators.base import Estimator, unsuitable
 from structops.stochastic._trace.lineage import CONSTANT, Lineage, read, through
+from structops.stochastic._trace.logits import off_zero
+from structops.stochastic._trace.nested import Rewrite, bind_in_context
 from structops.stochastic._trace.program import Axis, Kind
 
 
@@ -46,9 +47,7 @@ def _mended(part: Any) -> Any:
     fields = vars(part)
     for name, value in fields.items():
         if name.endswith("logits") and value is not None:
-            # Log-probabilities are written with `abs(logits)`, whose gradient at 0 is wrong there.
-            logits = as_real(value, name)
-            fields[name] = jnp.where(logits == 0, logits + 1e-30, logits)
+            fields[name] = off_zero(as_real(value, name))
         elif name == "log_density" and "Delta" in kinds:
             fields[name] = jnp.zeros_like(value)
         else:
@@ -58,6 +57,8 @@ def _mended(part: Any) -> Any:
 
 def fixed_sample(distribution: Any, key: PRNGKeyArray) -> Any:
     """A sample with no derivative, for an estimator whose weight shows a NaN parameter anyway."""
+    if type(distribution) in (Bernoulli, Categorical):
+        distribution = jax.lax.stop_gradient(distribution)
     is_own = type(distribution) is Categorical
     return jax.lax.stop_gradient(
         distribution._unchecked_sample(key) if is_own else distribution.sample(key)
@@ -79,45 +80,15 @@ def pathwise_sample(estimator: Estimator, distribution: Any, key: PRNGKeyArray) 
 def _with_guarded_gammas(sample: Any, key: PRNGKeyArray) -> Any:
     """JAX differentiates a gamma variable once in its concentration, and fails obscurely after."""
     traced, like, static = eqx.filter_make_jaxpr(lambda: sample(key))()
-    has_gamma = lambda eqns: any(eqn.primitive.name == "random_gamma" for eqn in eqns)
-
-    def run(closed: Any, args: Any) -> list[Any]:
-        jaxpr = closed.jaxpr
-        inputs = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
-        values = jaxprs.run_equations(jaxpr.eqns, inputs, apply)
-        return [jaxprs.read(values, atom) for atom in jaxpr.outvars]
-
-    def apply(eqn: Any, args: Any) -> list[Any]:
-        if eqn.primitive.name == "jit" and has_gamma(jaxprs.equations_within(eqn.params["jaxpr"])):
-            return run(eqn.params["jaxpr"], args)
-        return jaxprs.bind(eqn, [args[0], _once(args[1])] if has_gamma([eqn]) else args)
-
-    return eqx.combine(jax.tree.unflatten(jax.tree.structure(like), run(traced, [])), static)
-
-
-@jax.custom_jvp
-def _once(concentration: Array) -> Array:
-    """The identity, which may be differentiated one time."""
-    return concentration
-
-
-@jax.custom_jvp
-def _never(concentration: Array) -> Array:
-    return concentration
-
-
-@_once.defjvp
-def _once_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return _never(*primals), tangents[0]
-
-
-@_never.defjvp
-def _never_jvp(primals: Any, tangents: Any) -> NoReturn:
-    raise TypeError(
+    message = (
         "A sample that is made from gamma variables, as those of Gamma, Beta, Dirichlet and "
         "Student's t are, has no second derivative in its concentration. For higher derivatives, "
         "give that site the estimator `st.Score()`."
     )
+    guard = lambda eqn, x, _: bind_in_context(eqn, [x[0], *differentiable_to(1, message, [x[1]])])
+    is_gamma = lambda eqn: eqn.primitive.name == "random_gamma"
+    arrays = Rewrite(is_gamma, guard, lambda eqn: eqn.primitive.name == "jit").run(traced, None)
+    return eqx.combine(jax.tree.unflatten(jax.tree.structure(like), arrays), static)
 
 
 def _seems_pathwise(sample: Any, key: PRNGKeyArray) -> bool:
@@ -156,6 +127,22 @@ def is_finite(distribution: Any) -> bool:
     return isinstance(base, Bernoulli | Categorical) or bool(is_listed)
 
 
+def has_probs(distribution: Any) -> bool:
+    """Whether it is finite and was given probabilities, which may be 0 and have derivatives."""
+    if isinstance(distribution, Bernoulli | Categorical):
+        return not distribution._is_logit
+    return _with_probs(_without_events(distribution)) is not None
+
+
+def _with_probs(base: Any) -> Any:
+    """Our class for a distribution of NumPyro's whose `log_prob` rounds a probability of 0 up."""
+    if not type(base).__module__.startswith("numpyro."):
+        return None
+    if type(base).__name__ == "ExpandedDistribution":
+        return _with_probs(base.base_dist)
+    return {"BernoulliProbs": Bernoulli, "CategoricalProbs": Categorical}.get(type(base).__name__)
+
+
 def table_of(estimator: Estimator, distribution: Any, key: PRNGKeyArray) -> Table:
     """The factors of a finite distribution."""
     if isinstance(distribution, Bernoulli | Categorical):
@@ -169,6 +156,11 @@ def table_of(estimator: Estimator, distribution: Any, key: PRNGKeyArray) -> Tabl
         support = jnp.asarray(base.enumerate_support())
     like = jax.eval_shape(base.sample, key)
     support = jax.vmap(lambda x: jnp.broadcast_to(x, like.shape).astype(like.dtype))(support)
+    if own := _with_probs(base):
+        probs = getattr(base, "base_dist", base).probs
+        shape = (*like.shape, *jnp.shape(probs)[-1:]) if own is Categorical else like.shape
+        table = own(probs=jnp.broadcast_to(probs, shape))._table()
+        return table._replace(value=lambda choices: choices.reshape(like.shape).astype(like.dtype))
     log_probs = as_real(jax.vmap(base.log_prob)(support), "log_prob")
     k, *batch = log_probs.shape
     factors = math.prod(batch)

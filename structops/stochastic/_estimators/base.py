@@ -1,7 +1,7 @@
 """What an estimator is."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -66,6 +66,9 @@ class Estimator(eqx.Module):
     3.0
     """
 
+    _relaxes: ClassVar[bool] = False
+    """Whether it is unbiased only for what is continuous between a finite distribution's values."""
+
     @abc.abstractmethod
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Draw | Outcomes:
         """Sample for one plate member, and for one sample of each earlier site."""
@@ -74,6 +77,10 @@ class Estimator(eqx.Module):
     def _num_real(self) -> int | None:
         """The number of leading outcomes that are real samples, if the others are relaxed ones."""
         return None
+
+    def _shows_impossible(self, distribution: Any) -> bool:
+        """Whether the model may see a value whose probability is 0."""
+        return False
 
 
 def log_density(distribution: Any, value: Any) -> Float[Array, ""]:

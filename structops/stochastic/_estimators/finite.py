@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from structops._core.arrays import as_size, usual_promotion
 from structops.stochastic._distributions.elementwise import Table
-from structops.stochastic._distributions.foreign import table_of
+from structops.stochastic._distributions.foreign import has_probs, table_of
 from structops.stochastic._estimators.base import Estimator, Outcomes
 from structops.stochastic._estimators.beams import (
     Found,
@@ -26,7 +26,14 @@ from structops.stochastic._estimators.beams import (
 )
 
 
-class Enumerate(Estimator):
+class _Distinct(Estimator):
+    """An estimator that lists every outcome if it may take so many."""
+
+    def _shows_impossible(self, distribution: Any) -> bool:
+        return has_probs(distribution)
+
+
+class Enumerate(_Distinct):
     """Sum over every joint outcome, exactly. More outcomes than `budget` raise.
 
     Enumerated sites are summed out one at a time, so the work for a chain of them is linear in its
@@ -64,7 +71,7 @@ class Enumerate(Estimator):
         return table
 
 
-class WithoutReplacement(Estimator):
+class WithoutReplacement(_Distinct):
     """`n` distinct outcomes, each weighed by its probability divided by its chance of being drawn.
 
     It is unbiased to every order, and exact once `n` covers the support. The weights don't sum to
@@ -100,7 +107,7 @@ class WithoutReplacement(Estimator):
         return Outcomes(jax.vmap(table.value)(choices[:-1]), weights)
 
 
-class UnorderedSet(Estimator):
+class UnorderedSet(_Distinct):
     """`n` distinct outcomes, weighed by the chance that each was the first of the set to be drawn.
 
     It is unbiased to every order, and exact once `n` covers the support. The weights sum to 1, and
@@ -129,7 +136,7 @@ class UnorderedSet(Estimator):
         return Outcomes(jax.vmap(table.value)(choices), weights)
 
 
-class SumAndSample(Estimator):
+class SumAndSample(_Distinct):
     """Sum over the `summed` likeliest outcomes, and draw `n` times from the others.
 
     It is unbiased to every order, and has little variance where the summed outcomes hold most of

@@ -10,16 +10,26 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from structops._core.arrays import as_size, promoted, usual_promotion
 from structops._core.errors import guarded
 from structops.stochastic._checks import as_real, as_scalar
-from structops.stochastic._distributions.elementwise import Bernoulli, Categorical
-from structops.stochastic._distributions.foreign import adopt, fixed_sample, pathwise_sample
+from structops.stochastic._distributions.elementwise import Bernoulli, Categorical, Normal
+from structops.stochastic._distributions.foreign import (
+    adopt,
+    fixed_sample,
+    has_probs,
+    pathwise_sample,
+)
+from structops.stochastic._distributions.multivariate_normal import MultivariateNormal
+from structops.stochastic._distributions.support import is_outside, on_fixed_support, reaches_beyond
 from structops.stochastic._estimators.base import Draw, Estimator, log_density, unit_ratio
+
+_MISSED = "`proposal` gives probability 0 to an outcome that the distribution can draw."
 
 
 class Reparam(Estimator):
     """Differentiate through `n` samples: the reparameterisation, or pathwise, estimator.
 
-    It is unbiased to the order to which the cost is smooth. See Kingma and Welling (2014),
-    "Auto-encoding variational Bayes".
+    It is unbiased. The derivative of a cost that jumps as the sample moves is refused, and so is
+    the second derivative of one with a kink. See Kingma and Welling (2014), "Auto-encoding
+    variational Bayes".
 
     >>> import jax
     >>> from structops import stochastic as st
@@ -77,8 +87,8 @@ class Score(Estimator):
 
     With `n > 1`, the baseline of each sample is the mean cost of the others. A given `baseline`
     takes its place: a scalar guess at the sum of the costs that descend from the site, for one
-    plate member and before `total` scales them. It may depend on data and on earlier samples. The
-    distribution's support must not move with the parameters.
+    plate member and before `total` scales them. It may depend on data and on earlier samples. A
+    derivative in a parameter that moves the distribution's support is refused.
 
     See Williams (1992), "Simple statistical gradient-following algorithms for connectionist
     reinforcement learning". The baseline from the other samples is in Kool, van Hoof and Welling
@@ -104,7 +114,7 @@ class Score(Estimator):
 
     @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Draw:
-        value = fixed_sample(distribution, key)
+        value = on_fixed_support(distribution, key, fixed_sample(distribution, key))
         ratio = unit_ratio(log_density(distribution, value))
         return Draw(value, ratio, None if self._baseline is None else (1 - ratio) * self._baseline)
 
@@ -112,9 +122,10 @@ class Score(Estimator):
 class Importance(Estimator):
     """Draw `n` times from `proposal`, and weigh by p / q. This is unbiased to every order.
 
-    The proposal must be able to draw whatever the distribution can. That is checked if both are
-    `Bernoulli` or both are `Categorical`. The proposal gets no gradient, since the expectation
-    doesn't depend on it. See Owen (2013), "Monte Carlo theory, methods and examples".
+    The proposal must be able to draw whatever the distribution can. That is checked by their
+    probabilities or declared supports, and by a draw from the distribution. The proposal gets no
+    gradient, since the expectation doesn't depend on it. See Owen (2013), "Monte Carlo theory,
+    methods and examples".
 
     >>> import jax
     >>> from structops import stochastic as st
@@ -146,8 +157,20 @@ class Importance(Estimator):
         if finite and type(self._proposal) is type(distribution):
             return self._draw_finite(distribution, key)
         value = jax.tree.map(lambda x, y: x.astype(promoted(x, y.dtype)), value, like)
-        log_q = jax.lax.stop_gradient(log_density(self._proposal, value))
-        return Draw(value, jnp.exp(log_density(distribution, value) - log_q))
+        value = on_fixed_support(distribution, key, value)
+        proposal, own = self._proposal, fixed_sample(distribution, jax.random.fold_in(key, 1))
+        missed = reaches_beyond(distribution, proposal)
+        own = jax.tree.map(lambda x, y: x.astype(y.dtype), own, value)
+        missed |= is_outside(proposal, own) | jnp.isneginf(log_density(proposal, own))
+        log_q = guarded(jax.lax.stop_gradient(log_density(proposal, value)), missed, _MISSED)
+        # Outside its support, another library's `log_prob` may be any number.
+        outside = is_outside(distribution, value)
+        inside = jax.tree.map(lambda x, y: jnp.where(outside, x, y), own, value)
+        return Draw(value, jnp.exp(log_density(distribution, inside) - log_q) * ~outside)
+
+    def _shows_impossible(self, distribution: Any) -> bool:
+        is_own = isinstance(distribution, Bernoulli | Categorical | Normal | MultivariateNormal)
+        return has_probs(distribution) or not is_own
 
     def _draw_finite(self, distribution: Bernoulli | Categorical, key: PRNGKeyArray) -> Draw:
         """Divide probabilities instead of subtracting logs, which keeps derivatives at p = 0."""
@@ -158,8 +181,7 @@ class Importance(Estimator):
                 f"{q.probs.shape[1]}."
             )
         missed = jnp.any(jnp.isneginf(q.log_probs) & (target.probs > 0))
-        message = "`proposal` gives probability 0 to an outcome that the distribution can draw."
         choices = jax.random.categorical(key, q.log_probs)
-        rows, q_probs = jnp.arange(len(choices)), guarded(q.probs, missed, message)
+        rows, q_probs = jnp.arange(len(choices)), guarded(q.probs, missed, _MISSED)
         ratio = jnp.prod(target.probs[rows, choices] / q_probs[rows, choices])
         return Draw(target.possible_value(choices), ratio)

@@ -1,7 +1,7 @@
 """Estimators that differentiate through a continuous stand-in for a sample or for the cost."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ from structops._core.arrays import as_size, usual_promotion
 from structops.stochastic._checks import as_scalar, positive_scalar
 from structops.stochastic._distributions.elementwise import Bernoulli, Categorical
 from structops.stochastic._distributions.foreign import pathwise_sample
+from structops.stochastic._distributions.support import on_fixed_support
 from structops.stochastic._estimators.base import (
     Draw,
     Estimator,
@@ -60,10 +61,9 @@ class REBAR(Estimator):
     """The score function, with `scale` times the cost of a relaxed sample as a control variate.
 
     The model runs on three values for each of `n` draws: the discrete one, then two relaxed ones.
-    So the costs must be smooth between the discrete values, and the estimator is unbiased to the
-    order to which they are. `value_and_grads` trains `temperature` and `scale`. See Tucker and
-    others (2017), "REBAR: low-variance, unbiased gradient estimates for discrete latent variable
-    models".
+    So a cost that jumps between the discrete values has its derivative refused, and one with a kink
+    its second. `value_and_grads` trains `temperature` and `scale`. See Tucker and others (2017),
+    "REBAR: low-variance, unbiased gradient estimates for discrete latent variable models".
 
     >>> import jax
     >>> from structops import stochastic as st
@@ -74,6 +74,7 @@ class REBAR(Estimator):
     _temperature: Float[Array, ""]
     _scale: Float[Array, ""]
     n: int = eqx.field(static=True)
+    _relaxes: ClassVar[bool] = True
 
     def __init__(self, temperature: ArrayLike = 0.5, scale: ArrayLike = 1.0, n: int = 1) -> None:
         self._temperature = positive_scalar(temperature, "temperature")
@@ -108,6 +109,7 @@ class RELAX(Estimator):
     (1.0, 0.0)
     """
 
+    _relaxes: ClassVar[bool] = True
     _control: Callable[[Array], Array]
     _temperature: Float[Array, ""]
     n: int = eqx.field(static=True)
@@ -148,7 +150,7 @@ class LAX(Estimator):
     @usual_promotion()
     def draw(self, distribution: Any, key: PRNGKeyArray) -> Draw:
         moving = pathwise_sample(self, distribution, key)
-        value = jax.lax.stop_gradient(moving)
+        value = on_fixed_support(distribution, key, moving)
         ratio = unit_ratio(log_density(distribution, value))
         return Draw(value, ratio, _control_term(self._control, ratio, moving, value))
 

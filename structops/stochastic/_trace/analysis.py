@@ -106,6 +106,10 @@ class Analysis:
         """The plates and scans around `node`, outermost first."""
         return ordered([*self.plates[node], *self.times[node]])
 
+    def shows_impossible(self, site: Site) -> bool:
+        """Whether the model may compute on values of `site` that end up with no weight."""
+        return site.has_zeros or (site.axis.listed and self.eliminates)
+
     def credits(self, node: Term | Lineage) -> list[Credit]:
         """The draws that `node` descends from, earliest site first."""
         across: dict[tuple[Site, Axis | None, Axis | None], set[Axis | None]] = {}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +16,10 @@ from structops._core.arrays import usual_promotion
 from structops._core.jaxprs import without_side_work
 from structops.stochastic._trace import search
 from structops.stochastic._trace.analysis import Analysis
+from structops.stochastic._trace.infinities import CONTAIN, exposed
 from structops.stochastic._trace.masking import fill_masked, shield
 from structops.stochastic._trace.named import Axes, Named, Task, call_each, call_mapped, map_named
+from structops.stochastic._trace.nested import bind_in_context
 from structops.stochastic._trace.program import (
     Axis,
     Body,
@@ -91,10 +93,17 @@ class Evaluation:
                 needed = [var for var in read_by(steps) if var in values]
                 made = [var for var in made if last_use.get(var, i) > i]
                 results = [self.analysis.axes(var) for var in made]
-                outputs = _run(Body(needed, steps, made), [*map(read, needed)], axes, results)
+                group = Body(needed, steps, made)
+                outputs = _run(group, [*map(read, needed)], axes, results, self._bind)
             values.update(_placed(made, outputs))
         self.records.update({site: x for site, (x,) in call_each(self._unweighed).items()})
         return [read(atom) for atom in body.outvars]
+
+    def _bind(self, eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+        sources = self.analysis.lineages[eqn.outvars[0]].sources if eqn.outvars else ()
+        if any(self.analysis.shows_impossible(source.site) for source in sources):
+            return CONTAIN.bind(eqn, args)
+        return bind_in_context(eqn, args)
 
     def _draw_noises(self, body: Body) -> dict[Site, tuple[Stages, list[Named]]]:
         def draw(noise: Body, axes: Axes, salt: Array) -> list[Named]:
@@ -283,6 +292,11 @@ class Evaluation:
         ys = [Named(jnp.moveaxis(array, 0, len(axes)), axes) for array, axes in ys]
         return [*(x.rename(own) for x in carry), *ys]
 
+    def checked(self, loss: Array, inputs: Sequence[Any]) -> Array:
+        """`loss`, with the derivatives of NaN that it lost if it isn't finite."""
+        sites = [node for node in self.analysis.parents if isinstance(node, Site)]
+        return exposed(loss, inputs) if any(map(self.analysis.shows_impossible, sites)) else loss
+
     @usual_promotion()
     def masked(self, node: Site | Report, values: list[Named]) -> list[Named]:
         """Values that were recorded at `node`, along all the plates around, and 0 if masked."""
@@ -305,8 +319,12 @@ def _placed(variables: Sequence[Var], values: Sequence[Named]) -> dict[Var, Name
 
 
 def _run(
-    body: Body, inputs: Sequence[Named], axes: Axes, results: Sequence[Axes] = ()
+    body: Body,
+    inputs: Sequence[Named],
+    axes: Axes,
+    results: Sequence[Axes] = (),
+    bind: Callable[..., Any] = bind_in_context,
 ) -> list[Named]:
     """Run plain equations for each index of `axes`. By default each result varies over them all."""
-    fn = functools.partial(run_equations, body)
+    fn = functools.partial(run_equations, body, bind)
     return call_mapped(fn, inputs, axes, results or [axes] * len(body.outvars))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
+from structops.stochastic._trace.nested import CALLS, scan_sizes
 from structops.stochastic._trace.program import Atom, Axis, Site
 
 
@@ -72,7 +73,6 @@ class Membership(NamedTuple):
 
 
 Plates = Mapping[Hashable, Membership]
-_CALLS = {"jit", "pjit", "closed_call", "remat2", "checkpoint"}
 
 
 def read(lineages: Mapping[Any, Lineage], atoms: Iterable[Atom]) -> list[Lineage]:
@@ -84,7 +84,7 @@ def through(eqn: JaxprEqn, inputs: list[Lineage], plates: Plates) -> list[Lineag
     name, params = eqn.primitive.name, eqn.params
     if any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in [*eqn.invars, *eqn.outvars]):
         raise _MutableError
-    if name in _CALLS:
+    if name in CALLS:
         return _inside(params.get("jaxpr", params.get("call_jaxpr")), inputs, plates)
     if name == "cond":
         branches = [_inside(branch, inputs[1:], plates) for branch in params["branches"]]
@@ -135,10 +135,7 @@ def _through_while(params: dict[str, Any], inputs: list[Lineage], plates: Plates
 
 
 def _through_scan(params: dict[str, Any], inputs: list[Lineage], plates: Plates) -> list[Lineage]:
-    if "ft_in" in params:
-        num_closed, num_carry, _ = map(len, params["ft_in"].unpack())
-    else:
-        num_closed, num_carry = params["num_consts"], params["num_carry"]
+    num_closed, num_carry = scan_sizes(params)
     closed, xs = inputs[:num_closed], inputs[num_closed + num_carry :]
     step = lambda carry: _inside(params["jaxpr"], closed + carry + xs, plates)
     carry = settle(step, inputs[num_closed : num_closed + num_carry])

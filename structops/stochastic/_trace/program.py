@@ -80,7 +80,13 @@ class Site:
     has_weight: bool = False
     has_control: bool = False
     has_zeros: bool = False
-    """Whether a listed outcome may have a probability of 0 whose derivative is not 0."""
+    """Whether the model may see a value whose probability is 0."""
+    is_continuous: bool = False
+    """Whether it may draw from a continuum, for the model or for a control variate."""
+    is_confined: bool = False
+    """Whether its distribution declares a support that is not the whole line."""
+    may_score: bool = False
+    """Whether it has `Reparam` only by default, so that `Score` may take its place."""
     searched: bool = False
     num_real: int | None = None
     """The number of leading outcomes that are real samples, if the others are relaxed ones."""

@@ -6,13 +6,12 @@ to the program, and no random number generator of its own.
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 from jaxtyping import Array, PRNGKeyArray
 
@@ -87,14 +86,8 @@ def read_by(steps: Sequence[JaxprEqn | Call]) -> list[Var]:
     return list(dict.fromkeys(a for step in steps for a in step.invars if isinstance(a, Var)))
 
 
-def run_equations(body: Body, *arrays: Array) -> tuple[Any, ...]:
+def run_equations(body: Body, bind: Callable[..., Any], *arrays: Array) -> tuple[Any, ...]:
     """The outputs of a body that has no nodes."""
     inputs = dict(zip(body.invars, arrays, strict=True))
-    values = jaxprs.run_equations(body.steps, inputs, _bind_in_context)
+    values = jaxprs.run_equations(body.steps, inputs, bind)
     return tuple(jaxprs.read(values, atom) for atom in body.outvars)
-
-
-def _bind_in_context(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-    """Apply an equation under the settings of its trace, so that errors name the model's line."""
-    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-        return jaxprs.bind(eqn, args)

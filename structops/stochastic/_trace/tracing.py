@@ -15,6 +15,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from structops._core.arrays import is_traced
 from structops._core.closure import Program
+from structops.stochastic._trace.logits import with_smooth_logits
+from structops.stochastic._trace.masking import with_indices_outside
 from structops.stochastic._trace.named import mesh_of
 from structops.stochastic._trace.program import Axis, Body, Call, Gather, Kind, Node
 
@@ -40,6 +42,8 @@ class Names:
     sample_axes: dict[str, Axis] = dataclasses.field(default_factory=dict)
     salts: set[int] = dataclasses.field(default_factory=set)
     num_axes: int = 0
+    scored: frozenset[str] = frozenset()
+    """The sites whose default estimator is `Score`, since a cost jumps as their draws move."""
 
     def claim(self, name: str, owner: str) -> None:
         if not isinstance(name, str):
@@ -93,6 +97,8 @@ class Scope:
     """What the plates around multiply costs by."""
     live: Bool[Array, ""] | None = None
     """False in a member that any plate around has masked."""
+    masked: tuple[Axis, ...] = ()
+    """The plates around that have a mask."""
     is_divided: bool = False
     """Whether a plate around is divided among devices."""
     beam: Axis | None = None
@@ -170,6 +176,9 @@ def trace(
 
     axis_env = None if plate is None else [(plate.name, plate.size)]
     closed = jax.make_jaxpr(run, axis_env=axis_env)(*inputs)
+    closed = with_smooth_logits(closed, axis_env) if scope else closed
+    if (around := scope or _scope.get()) and around.masked:
+        closed = with_indices_outside(closed, around.masked, scope is not None)
     jaxpr, nodes = closed.jaxpr, [] if scope is None else scope.nodes
     steps = [
         Call(nodes[eqn.params["index"]], list(eqn.invars), list(eqn.outvars))
