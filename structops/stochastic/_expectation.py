@@ -103,7 +103,7 @@ def expectation(
         surrogate = Surrogate(traced.body, evaluation, reports)
         extras = [aux.join(_aux_arrays(outputs, traced, direct, analysis))] if has_aux else []
         extras += [surrogate.reports()] if reports else []
-        loss = evaluation.checked(surrogate.loss(), traced.closed)
+        loss = evaluation.checked(surrogate.loss(), jnp.isfinite, traced.closed)
         if not extras:
             return loss
         return loss, extras[0] if len(extras) == 1 else tuple(extras)

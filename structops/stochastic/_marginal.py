@@ -48,7 +48,8 @@ def marginal(fn: Callable[..., Any], *, budget: int = 2**24) -> Callable[..., Fl
     @functools.wraps(model, updated=())
     def negative_log(*args: Any, **kwargs: Any) -> Float[Array, ""]:
         traced, evaluation, tables = _factors(lambda: model(*args, **kwargs), has_aux, budget, None)
-        return evaluation.checked(-log_sum(traced.body, evaluation.analysis, tables), traced.closed)
+        loss = -log_sum(traced.body, evaluation.analysis, tables)
+        return evaluation.checked(loss, lambda x: x > -jnp.inf, traced.closed)
 
     vars(negative_log).update(_model=(model, has_aux, Mode.SUM))
     return negative_log

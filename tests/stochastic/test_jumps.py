@@ -51,6 +51,8 @@ JUMPS = {
     "scan": lambda z: lax.scan(lambda c, x: (jnp.sign(c) + x, c), 0.0, z)[1],
     "while": lambda z: count(z[0]),
     "masked softmax": lambda z: nn.softmax(jnp.where(z > 0, W[0], -jnp.inf))[0],
+    "nucleus": lambda z: nn.softmax(jnp.where(nn.softmax(z) > 0.1, z, -jnp.inf))[0],
+    "nearest": lambda z: jax.scipy.ndimage.map_coordinates(W[0], [z], 0),
     "box": lambda z: jax.scipy.stats.uniform.pdf(z),
     "likelihood of zero": lambda z: nn.logsumexp(jax.scipy.stats.expon.logpdf(z)),
     "ragged": lambda z: real(so.ragged.argmax(so.Ragged.from_lengths(z, np.array([3])))),
@@ -86,6 +88,7 @@ KINKS = {
     "hard tanh": nn.hard_tanh,
     "hard swish": nn.hard_swish,
     "interp": lambda z: jnp.interp(z, np.arange(3.0), W[0]),
+    "linear": lambda z: jax.scipy.ndimage.map_coordinates(W[0], [z], 1),
     "network": lambda z: nn.leaky_relu(W @ nn.relu(W @ z + 1)),
     "laplace": jax.scipy.stats.laplace.logpdf,
 }
@@ -102,6 +105,8 @@ SMOOTH = {
     "logsumexp": nn.logsumexp,
     "softmax": lambda z: nn.softmax(z) * nn.log_softmax(z),
     "cross-entropy": lambda z: optax.sigmoid_binary_cross_entropy(z, W[0] > 0),
+    "logsumexp by hand": lambda z: z.max() + jnp.log(jnp.exp(z - z.max()).sum()),
+    "modulus": lambda z: abs(jnp.fft.fft(z)) + optax.safe_norm(z, 1e-6),
     "standardize": nn.standardize,
     "safe norm": lambda z: jnp.where((n := jnp.sqrt(jnp.sum(z**2))) > 0, z / n, 0),
     "sinc": lambda z: jnp.sinc(z) + jnp.nan_to_num(z) + jnp.hypot(z, 1.0),
@@ -296,6 +301,19 @@ def test_numpyros_fixed_supports_and_densities_pass():
             st.importance_bound("y", q.log_prob(st.sample("y", q, st.Reparam(2))))
 
         assert derive(model).shape == ()
+
+
+@pytest.mark.full(optimized=False)
+def test_numpyros_densities_of_transformed_draws_keep_reparam():
+    d = pytest.importorskip("numpyro.distributions")
+
+    def weight(z):
+        log_p = d.Dirichlet(np.ones(3)).log_prob(nn.softmax(z))
+        log_p += d.Beta(2.0, 3.0).log_prob(nn.sigmoid(z)) + d.HalfCauchy().log_prob(nn.softplus(z))
+        log_p += d.Bernoulli(nn.sigmoid(z)).log_prob(1.0) + d.Poisson(jnp.exp(z)).log_prob(2.0)
+        return nn.logsumexp(log_p + d.Normal(z, jnp.exp(z)).log_prob(1.0))
+
+    assert "by Reparam" in st.describe(model_of(weight), 0.3)
 
 
 @pytest.mark.full(optimized=False)

@@ -16,7 +16,7 @@ from structops.stochastic._trace.formulas import moving_support
 def _declared(distribution: Any) -> Any:
     """The constraint on each variable, where a distribution has one as NumPyro's do."""
     try:
-        support = getattr(distribution, "support", None)
+        support: Any = getattr(distribution, "support", None)
     except NotImplementedError:
         return None
     while hasattr(support, "base_constraint"):

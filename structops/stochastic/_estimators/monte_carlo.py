@@ -18,7 +18,12 @@ from structops.stochastic._distributions.foreign import (
     pathwise_sample,
 )
 from structops.stochastic._distributions.multivariate_normal import MultivariateNormal
-from structops.stochastic._distributions.support import is_outside, on_fixed_support, reaches_beyond
+from structops.stochastic._distributions.support import (
+    is_confined,
+    is_outside,
+    on_fixed_support,
+    reaches_beyond,
+)
 from structops.stochastic._estimators.base import Draw, Estimator, log_density, unit_ratio
 
 _MISSED = "`proposal` gives probability 0 to an outcome that the distribution can draw."
@@ -158,11 +163,15 @@ class Importance(Estimator):
             return self._draw_finite(distribution, key)
         value = jax.tree.map(lambda x, y: x.astype(promoted(x, y.dtype)), value, like)
         value = on_fixed_support(distribution, key, value)
-        proposal, own = self._proposal, fixed_sample(distribution, jax.random.fold_in(key, 1))
+        proposal = self._proposal
+        log_q = jax.lax.stop_gradient(log_density(proposal, value))
+        if not (is_confined(distribution) or is_confined(proposal)):
+            return Draw(value, jnp.exp(log_density(distribution, value) - log_q))
+        own = fixed_sample(distribution, jax.random.fold_in(key, 1))
         missed = reaches_beyond(distribution, proposal)
         own = jax.tree.map(lambda x, y: x.astype(y.dtype), own, value)
         missed |= is_outside(proposal, own) | jnp.isneginf(log_density(proposal, own))
-        log_q = guarded(jax.lax.stop_gradient(log_density(proposal, value)), missed, _MISSED)
+        log_q = guarded(log_q, missed, _MISSED)
         # Outside its support, another library's `log_prob` may be any number.
         outside = is_outside(distribution, value)
         inside = jax.tree.map(lambda x, y: jnp.where(outside, x, y), own, value)

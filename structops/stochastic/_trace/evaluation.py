@@ -292,10 +292,11 @@ class Evaluation:
         ys = [Named(jnp.moveaxis(array, 0, len(axes)), axes) for array, axes in ys]
         return [*(x.rename(own) for x in carry), *ys]
 
-    def checked(self, loss: Array, inputs: Sequence[Any]) -> Array:
-        """`loss`, with the derivatives of NaN that it lost if it isn't finite."""
+    def checked(self, loss: Array, is_valid: Callable[[Array], Array], inputs: Any) -> Array:
+        """`loss`, with the derivatives of NaN that it lost on the way if it isn't valid."""
         sites = [node for node in self.analysis.parents if isinstance(node, Site)]
-        return exposed(loss, inputs) if any(map(self.analysis.shows_impossible, sites)) else loss
+        is_contained = any(map(self.analysis.shows_impossible, sites))
+        return exposed(loss, ~is_valid(loss), inputs) if is_contained else loss
 
     @usual_promotion()
     def masked(self, node: Site | Report, values: list[Named]) -> list[Named]:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from structops._core.jaxprs import equations_within
 from structops.stochastic._trace.nested import (
     CALLS,
     NUMPYRO,
@@ -40,6 +41,7 @@ _LAYOUTS = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev
 _IDENTITIES = {"copy", "copy_p", "name", "real", "sharding_constraint", "reshard", "pvary"}
 _EXTREMES = {"reduce_max", "reduce_min", "cummax", "cummin", "reduce_window_max"}
 _EXTREMES |= {"reduce_window_min", "scatter-max", "scatter-min"}
+_SQUASHES = {"exp", "logistic", "tanh", "logaddexp", "max", "clamp"}
 _RANKINGS = {"argmax", "argmin", "sort", "top_k", "approx_top_k"}
 _LONGEST_OPEN = 24
 """A switch is judged once this many operations have followed it."""
@@ -71,11 +73,18 @@ class Facts(NamedTuple):
     random: bool = False
     """Whether it varies continuously with some noise."""
     confined: bool = False
-    """Whether something kept it to a range, which may be the support of a density that it meets."""
+    """Whether it comes from a draw with a bounded support, which a density may check it against."""
+    squashed: bool = False
+    """Whether it comes from a function like `exp`, which keeps it from crossing 0 or 1."""
 
     def joined(self, *others: "Facts") -> "Facts":
-        roots, faults, random, confined = zip(self, *others, strict=True)
-        return Facts(_union(roots), _union(faults), any(random), any(confined))
+        roots, faults, *flags = zip(self, *others, strict=True)
+        return Facts(_union(roots), _union(faults), *map(any, flags))
+
+    def finite(self) -> "Facts":
+        """After a function that is finite at infinity, an infinite jump is an ordinary one."""
+        edges = {f._replace(kind=Break.JUMP) for f in self.faults if f.kind is Break.EDGE}
+        return self._replace(faults=self.faults | edges, squashed=True)
 
     def broken(self, kind: Break, operation: str, ranked: "Value | None" = None) -> "Facts":
         if not (self.random and self.roots):
@@ -135,9 +144,16 @@ class Value:
         del self.open[switch]
 
     def _faults_of(self, switch: "Value") -> Facts:
-        kind, cause = self.judge(switch, Break.BEND), _joined(switch.args)
+        cause = _joined(switch.args)
+        kinks = (f.roots for f in self.facts.faults if f.kind is Break.KINK and not f.ranked)
+        if not self.open[switch] and any(roots >= cause.roots for roots in kinks):
+            return Facts()
+        kind = self.judge(switch, Break.KINK if switch.name == "div" else Break.BEND)
+        kind = Break.NONE if switch.name == "div" and kind is not Break.JUMP else kind
         kind = kind if self.open[switch] else min(kind, Break.KINK)
-        if kind is Break.NONE or (kind is Break.EDGE and cause.confined):
+        is_inner = any(x.constant not in (None, 0, 1, -1) for x in switch.args)
+        is_beyond = cause.confined or (cause.squashed and not is_inner)
+        if kind is Break.NONE or (kind is Break.EDGE and is_beyond):
             return Facts()
         return cause.broken(kind, switch.name).stepped()
 
@@ -150,7 +166,7 @@ class Value:
             formula, values = self.formula(lambda x: x in parts or switch in x.reach, budget)
             found = break_at(formula, values.index(switch))
             best = min(best, found or (best if budget else Break.NONE))
-            if best <= enough:
+            if best <= (enough if budget < 8 else Break.KINK):
                 break
         return best
 
@@ -219,6 +235,8 @@ class Walk:
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Any] = {}
+        self.shifts: set[Fault] = set()
+        """The kinks of maxima that only keep an `exp` from overflowing, and so cancel."""
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         try:
@@ -260,7 +278,7 @@ class Walk:
             return [self.apply("lt", [*args, self.number(0)], "bool", True)]
         if name == "argmax" and args[0].rows and params["axes"] == (0,):
             return [self.apply("first_largest", args[0].rows, "integer")]
-        if params.get("name") == "_interp":
+        if _interpolates(eqn):
             return [fresh(settled(args).broken(Break.KINK, "interp"), eqn.outvars[0])]
         if is_models_own(eqn):
             return self._control_flow(eqn, args)
@@ -288,7 +306,9 @@ class Walk:
 
     def _elementwise(self, eqn: Any, name: str, args: list[Value]) -> Value | None:
         before, after = [atom.aval for atom in eqn.invars], eqn.outvars[0].aval
-        kind = _kind(after)
+        kind, types = _kind(after), [getattr(aval, "dtype", float) for aval in before]
+        if name != "stop_gradient" and any(jnp.issubdtype(t, jnp.complexfloating) for t in types):
+            return None
         if name in _LAYOUTS and len(args) == 1:
             stays = name == "broadcast_in_dim" and before[0].ndim == after.ndim
             stays |= name == "reshape" and before[0].shape == after.shape
@@ -314,7 +334,9 @@ class Walk:
         switches &= name != "div" or args[1].name in ("abs", "sqrt")
         matters = (facts.random and facts.roots) or any(x.open for x in args)
         switches = bool(switches and matters) and not is_numerical(eqn)
-        if switches and facts.confined:  # NumPyro's check of a support, which the value will pass.
+        if switches and (
+            facts.confined or facts.squashed
+        ):  # It passes NumPyro's check of a support.
             switches = not author_of(eqn)[0].endswith(NUMPYRO + "constraints.py")
         return self.apply(name, args, kind, switches)
 
@@ -330,10 +352,11 @@ class Walk:
         is_tie = is_test and switches and all(x.facts.random for x in args)
         if is_tie and any(fault.operation in _EXTREMES for fault in facts.faults):
             facts = facts.broken(Break.JUMP, name)
-        if name in ("exp", "logistic", "logaddexp"):  # These make an infinite jump finite.
-            edges = {f._replace(kind=Break.JUMP) for f in facts.faults if f.kind is Break.EDGE}
-            facts = facts._replace(faults=facts.faults | edges, confined=True)
-        facts = facts._replace(confined=True) if name == "tanh" else facts
+        if name == "exp" and args[0].name == "sub":
+            self.shifts.update(
+                f for f in facts.faults if f.ranked is args[0].args[0] and f.operation in _EXTREMES
+            )
+        facts = facts.finite() if name in _SQUASHES else facts
         facts = facts.stepped() if name in STEPS or kind == "bool" else facts
         kind = "positive" if kind == "real" and _is_positive(name, args) else kind
         value = Value(facts, kind, name, args, is_scalar=all(x.is_scalar for x in args))
@@ -367,6 +390,7 @@ class Walk:
         name = eqn.primitive.name
         is_positive = bool(args) and args[0].kind == "positive" and not args[0].open
         facts = settled(args)
+        facts = facts.finite() if name.startswith("custom_") else facts
         outputs = [fresh(facts, var) for var in eqn.outvars]
         noise = Value(facts, "uniform", is_scalar=bool(outputs) and outputs[0].is_scalar)
         if name == "bitcast_convert_type" and facts.random and args[0].kind == "integer":
@@ -378,14 +402,18 @@ class Walk:
             kept = {f._replace(kind=Break.KINK) if f.ranked is args[0] else f for f in facts.faults}
             outputs[0].facts = outputs[0].facts._replace(faults=frozenset(kept))
         elif name in ("reduce_sum", "cumsum") and is_positive:
-            outputs[0].kind, outputs[0].facts = "positive", facts._replace(confined=True)
+            outputs[0].kind, outputs[0].facts = "positive", facts._replace(squashed=True)
         elif (name in _EXTREMES or name in _RANKINGS) and not is_numerical(eqn):
             jumps = args[0].settled().broken(Break.JUMP, name, args[0]).stepped()
             for i, x in enumerate(outputs):
                 if x.kind != "real":
                     x.facts = facts.stepped().joined(jumps)
                 else:
-                    x.facts = facts.joined(jumps) if i else facts.broken(Break.KINK, name)
+                    x.facts = facts.joined(jumps) if i else facts.broken(Break.KINK, name, args[0])
+        elif facts.random and facts.roots and not name.startswith("custom_"):
+            for x in outputs:  # Integers can't follow a real number without jumping.
+                if x.kind != "real" and not is_numerical(eqn):
+                    x.facts = facts.broken(Break.JUMP, name).stepped()
         return outputs
 
     def _control_flow(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
@@ -416,7 +444,9 @@ class Walk:
         """The outputs of a loop that closes over `first` of `args`, and carries the next `n`."""
 
         def lasting(x: Value) -> Facts:
-            faults = frozenset(fault._replace(ranked=None) for fault in x.settled().faults)
+            faults = frozenset(
+                fault._replace(ranked=None) for fault in x.settled().faults - self.shifts
+            )
             return x.facts._replace(faults=faults)
 
         carry, rows = [*map(lasting, args[first : first + n])], [*map(row_of, args[first + n :])]
@@ -425,6 +455,13 @@ class Walk:
             if (grown := [*map(Facts.joined, carry, outputs)]) == carry:
                 return [*map(fresh, carry + outputs[n:], outvars)]
             carry = grown
+
+
+def _interpolates(eqn: JaxprEqn) -> bool:
+    """Whether it is one of JAX's linear interpolations, whose lookups hide that they join up."""
+    if eqn.params.get("name") not in ("_interp", "_map_coordinates"):
+        return False
+    return not any(e.primitive.name == "round" for e in equations_within(eqn.params["jaxpr"]))
 
 
 def row_of(x: Value) -> Value:

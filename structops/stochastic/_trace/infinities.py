@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from structops._core.arrays import is_traced, usual_promotion
 from structops.stochastic._trace.nested import Rewrite, bind_in_context, is_models_own
@@ -72,22 +72,22 @@ def _product_jvp(apply: Callable[..., Array], primals: Any, tangents: Any) -> tu
 CONTAIN = Rewrite(_may_spread, _contained, is_models_own)
 
 
-def exposed(loss: Float[Array, ""], inputs: Sequence[Any]) -> Float[Array, ""]:
-    """`loss`, whose derivatives in all these inputs are NaN unless it is finite."""
+def exposed(loss: Float[Array, ""], failed: Bool[Array, ""], inputs: Sequence[Any]) -> Array:
+    """`loss`, whose derivatives in all these inputs are NaN if it `failed`."""
     inputs = [x for x in inputs if is_traced(x) and _is_float(x)]
-    return _exposed(loss, inputs) if inputs else loss
+    return _exposed(loss, failed, inputs) if inputs else loss
 
 
 @jax.custom_jvp
-def _exposed(loss: Array, inputs: list[Array]) -> Array:
+def _exposed(loss: Array, failed: Array, inputs: list[Array]) -> Array:
     return loss
 
 
 @functools.partial(_exposed.defjvp, symbolic_zeros=True)
 @usual_promotion()
 def _exposed_jvp(primals: Any, tangents: Any) -> tuple[Array, Any]:
-    loss, (change, changes) = _exposed(*primals), tangents
+    loss, failed, (change, _, changes) = _exposed(*primals), primals[1], tangents
     if isinstance(change, SymbolicZero):
         return loss, change
     moves = sum(t.sum().astype(loss.dtype) for t in changes if not isinstance(t, SymbolicZero))
-    return loss, change + jnp.where(jnp.isfinite(loss), 0.0, jnp.nan) * moves
+    return loss, change + jnp.where(failed, moves, 0) * jnp.where(failed, jnp.nan, 0.0)

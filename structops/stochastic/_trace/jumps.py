@@ -43,9 +43,9 @@ _JUMP = (
     "derivative, put its argument in `lax.stop_gradient`."
 )
 _SUPPORT = (
-    "The support of a site moves with what is being differentiated, or a step in its `{}` does, so "
-    "an estimator that weighs draws by their density would be biased. Use `st.Reparam` with a cost "
-    "that has no jump, or draw from a distribution with a fixed support and transform the draw."
+    "The support of a site moves with what is being differentiated, or a step in its density does, "
+    "so an estimator that weighs draws by their density would be biased. Use `st.Reparam` with a "
+    "cost that has no jump, or draw from a fixed support and transform the draw."
 )
 _KINK = (
     "A cost has a kink (at `{}`) at a place that depends on both a continuous draw and what is "
@@ -114,7 +114,7 @@ def faults_of(traced: Traced, all_move: bool = False) -> set[Fault]:
     moves = all_move or any(x.facts.roots for x in inputs)
     if moves and any(map(is_random, nodes_within(traced.body))):
         walk.body(traced.body, inputs)
-    return walk.faults
+    return walk.faults - walk.shifts
 
 
 def sites_to_score(faults: set[Fault]) -> set[str]:
@@ -128,7 +128,7 @@ def guard_inputs(arrays: Sequence[Any], faults: set[Fault]) -> list[Any]:
         found = [fault for fault in faults if fault.kind is kind]
         if places := sorted({root.place for fault in found for root in fault.roots}):
             where = "`, `".join(sorted({fault.operation for fault in found}))
-            text = (_KINK if order else _SUPPORT if where == "log_prob" else _JUMP).format(where)
+            text = (_KINK if order else _SUPPORT if "log_prob" in where else _JUMP).format(where)
             guarded = differentiable_to(order, text, [arrays[i] for i in places])
             for i, x in zip(places, guarded, strict=True):
                 arrays[i] = x

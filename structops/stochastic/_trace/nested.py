@@ -18,10 +18,11 @@ _JAX = os.path.dirname(jax.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _NUMERICAL = (
     *(os.path.join(_JAX, "_src", "scipy", name) for name in ("linalg", "special", "sparse")),
-    os.path.join(_JAX, "_src", "numpy", "linalg"),
+    *(os.path.join(_JAX, "_src", name, "linalg") for name in ("lax", "numpy")),
     *(_PACKAGE + name for name in ("_core", "gp", "interop", "kernels", "linalg", "operators")),
 )
 NUMPYRO = os.path.join("numpyro", "distributions", "")
+_SAFE_NORMS = os.path.join("optax", "_src", "numerics.py")
 _SAMPLERS = ("sample", "_unchecked_sample", "_invert_cdf", "_categorical")
 _DENSITIES = tuple(
     os.path.join(_PACKAGE, "stochastic", *path.split("/"))
@@ -45,13 +46,13 @@ def is_numerical(eqn: JaxprEqn) -> bool:
         return True
     path, function = author_of(eqn)
     is_helper = NUMPYRO in path and function != "log_prob" and not path.endswith("constraints.py")
-    is_helper |= path.startswith(_DENSITIES)
+    is_helper |= path.startswith(_DENSITIES) or path.endswith(_SAFE_NORMS)
     return (is_helper and function not in _SAMPLERS and not inner) or path.startswith(_NUMERICAL)
 
 
 def author_of(eqn: JaxprEqn) -> tuple[str, str]:
     """The file and the function that wrote `eqn`, passing over JAX's basic operations."""
-    traceback = eqn.source_info.traceback
+    traceback: Any = eqn.source_info.traceback
     for code in traceback.raw_frames()[0] if traceback else ():
         if code.co_filename.startswith(_NUMERICAL) or not code.co_filename.startswith(_JAX):
             return code.co_filename, code.co_name
@@ -138,7 +139,9 @@ class Rewrite(NamedTuple):
             given = dict(zip(moving, moved, strict=True))
             return bind_in_context(eqn, [given.get(i, x) for i, x in enumerate(args)])
 
-        def derive(transform: Callable[..., Any], extra: Any, args: list[Any], changes: Any) -> Any:
+        def derive(transform: Callable[..., Any], inputs: Any, changes: Any) -> Any:
+            extra, args = inputs
+
             def derivative(args: list[Any]) -> Any:
                 return transform(functools.partial(original, args), [args[i] for i in moving])
 
@@ -148,11 +151,11 @@ class Rewrite(NamedTuple):
         if eqn.primitive.name == "custom_jvp_call":
             push = lambda fn, x: lambda t: jax.jvp(fn, x, t)[1]
             call: Any = jax.custom_jvp(primal)
-            call.defjvp(lambda x, t: (call(*x), derive(push, *x, [t[1][i] for i in moving])))
+            call.defjvp(lambda x, t: (call(*x), derive(push, x, [t[1][i] for i in moving])))
             return call
 
         def backward(inputs: Any, cotangents: list[Any]) -> Any:
-            found = derive(lambda fn, x: jax.vjp(fn, *x)[1], *inputs, cotangents)
+            found = derive(lambda fn, x: jax.vjp(fn, *x)[1], inputs, cotangents)
             return None, [*map(dict(zip(moving, found, strict=True)).get, range(len(eqn.invars)))]
 
         call = jax.custom_vjp(primal)
