@@ -7,6 +7,7 @@ from scipy.special import expit, log_softmax
 
 from structops import stochastic as st
 from structops._core import errors
+from structops._core.arrays import usual_promotion
 from tests.stochastic.helpers import (
     KEY,
     assert_unbiased,
@@ -156,7 +157,8 @@ def test_a_cost_may_call_numpyros_log_prob_at_a_logit_of_zero():
         one = jax.jit(lambda: dist.Binomial(3, logits=t[1]).log_prob(1.0))
         st.add_cost(st.plate("data", one, size=1)()[0])
 
-    ours = derivatives(lambda t: loss(t, key=KEY), np.zeros(2))
+    with usual_promotion():
+        ours = derivatives(lambda t: loss(t, key=KEY), np.zeros(2))
     np.testing.assert_allclose(ours, [np.log(3 / 16), 0.5, -0.5, -0.25, 0, 0, -0.75], atol=1e-5)
 
 

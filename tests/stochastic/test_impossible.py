@@ -147,6 +147,15 @@ def test_a_state_that_a_chain_cannot_reach_may_cost_anything(by, summed):
     np.testing.assert_allclose(jit(jax.value_and_grad(loss))(2.0), [6, 3], rtol=1e-6)
 
 
+def test_an_impossible_marginal_may_be_one_of_several():
+    @st.marginal
+    def hypothesis(w, costs):
+        st.add_cost(w * costs[st.sample("z", st.Categorical(probs=[1.0, 0.0]))])
+
+    both = lambda w: -jnp.logaddexp(*(-hypothesis(w, jnp.asarray(c)) for c in (COSTS, COSTS[::-1])))
+    np.testing.assert_allclose(jit(jax.value_and_grad(both))(2.0), [2, 1], rtol=1e-6)
+
+
 def test_an_infinite_cost_that_can_happen_spoils_the_gradient():
     def model(w):
         return w * jnp.asarray(COSTS)[st.sample("z", st.Categorical(probs=[1, 1]), st.Enumerate())]

@@ -10,6 +10,7 @@ from scipy import stats
 
 import structops as so
 from structops import stochastic as st
+from structops._core.arrays import usual_promotion
 from tests.stochastic.helpers import KEY, assert_unbiased, differences, estimates
 
 W = np.array([[1.0, -2.0, 0.5], [0.3, 1.0, 1.0], [0.0, 1.0, -1.0]], np.float32)
@@ -307,6 +308,7 @@ def test_numpyros_fixed_supports_and_densities_pass():
 def test_numpyros_densities_of_transformed_draws_keep_reparam():
     d = pytest.importorskip("numpyro.distributions")
 
+    @usual_promotion()
     def weight(z):
         log_p = d.Dirichlet(np.ones(3)).log_prob(nn.softmax(z))
         log_p += d.Beta(2.0, 3.0).log_prob(nn.sigmoid(z)) + d.HalfCauchy().log_prob(nn.softplus(z))

@@ -57,12 +57,13 @@ def _mended(part: Any) -> Any:
 
 def fixed_sample(distribution: Any, key: PRNGKeyArray) -> Any:
     """A sample with no derivative, for an estimator whose weight shows a NaN parameter anyway."""
-    if type(distribution) in (Bernoulli, Categorical):
-        distribution = jax.lax.stop_gradient(distribution)
-    is_own = type(distribution) is Categorical
-    return jax.lax.stop_gradient(
-        distribution._unchecked_sample(key) if is_own else distribution.sample(key)
-    )
+    if type(distribution) in (Bernoulli, Categorical, Normal):
+        fixed = jax.lax.stop_gradient(distribution)
+        return getattr(fixed, "_unchecked_sample", fixed.sample)(key)
+    # Stopping only the result would still differentiate the sampler, which JAX may fail to do.
+    traced, like = jax.make_jaxpr(lambda: distribution.sample(key), return_shape=True)()
+    arrays = jax.core.eval_jaxpr(traced.jaxpr, jax.lax.stop_gradient(traced.consts))
+    return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
 
 def pathwise_sample(estimator: Estimator, distribution: Any, key: PRNGKeyArray) -> Any:

@@ -100,7 +100,9 @@ class _ModelWalk(Walk):
                 facts = facts._replace(roots=frozenset(Root(i, site.name) for i in places))
             if fresh(facts, atom).kind != "real":
                 facts = facts.stepped()
-            found.append(inherited.joined(facts)._replace(confined=site.is_confined))
+            found.append(
+                inherited.joined(facts)._replace(confined=site.is_confined, squashed=False)
+            )
         if site.has_control:
             found[-1] = outputs[-1]
         return found
