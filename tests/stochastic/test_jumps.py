@@ -54,6 +54,7 @@ JUMPS = {
     "masked softmax": lambda z: nn.softmax(jnp.where(z > 0, W[0], -jnp.inf))[0],
     "nucleus": lambda z: nn.softmax(jnp.where(nn.softmax(z) > 0.1, z, -jnp.inf))[0],
     "nearest": lambda z: jax.scipy.ndimage.map_coordinates(W[0], [z], 0),
+    "gate": lambda z: nn.softmax(jnp.where(W @ nn.relu(z) > 0, z, -jnp.inf))[0],
     "box": lambda z: jax.scipy.stats.uniform.pdf(z),
     "likelihood of zero": lambda z: nn.logsumexp(jax.scipy.stats.expon.logpdf(z)),
     "ragged": lambda z: real(so.ragged.argmax(so.Ragged.from_lengths(z, np.array([3])))),
@@ -316,6 +317,8 @@ def test_numpyros_densities_of_transformed_draws_keep_reparam():
         return nn.logsumexp(log_p + d.Normal(z, jnp.exp(z)).log_prob(1.0))
 
     assert "by Reparam" in st.describe(model_of(weight), 0.3)
+    cut_off = lambda z: nn.logsumexp(d.Exponential(validate_args=True).log_prob(z))
+    assert "by Score" in st.describe(model_of(cut_off), 0.3)
 
 
 @pytest.mark.full(optimized=False)

@@ -43,6 +43,7 @@ _EXTREMES = {"reduce_max", "reduce_min", "cummax", "cummin", "reduce_window_max"
 _EXTREMES |= {"reduce_window_min", "scatter-max", "scatter-min"}
 _SQUASHES = {"exp", "logistic", "tanh", "logaddexp", "max", "clamp"}
 _RANKINGS = {"argmax", "argmin", "sort", "top_k", "approx_top_k"}
+_RANGES = ("_GreaterThan", "_LessThan", "_Interval", "_OpenInterval")
 _LONGEST_OPEN = 24
 """A switch is judged once this many operations have followed it."""
 
@@ -334,10 +335,10 @@ class Walk:
         switches &= name != "div" or args[1].name in ("abs", "sqrt")
         matters = (facts.random and facts.roots) or any(x.open for x in args)
         switches = bool(switches and matters) and not is_numerical(eqn)
-        if switches and (
-            facts.confined or facts.squashed
-        ):  # It passes NumPyro's check of a support.
-            switches = not author_of(eqn)[0].endswith(NUMPYRO + "constraints.py")
+        path, function = author_of(eqn) if switches else ("", "")
+        if path.endswith(NUMPYRO + "constraints.py"):
+            # Only a free number can fail NumPyro's check of a support, and only that of a range.
+            switches = function.startswith(_RANGES) and not (facts.confined or facts.squashed)
         return self.apply(name, args, kind, switches)
 
     def apply(self, name: str, args: Sequence[Value], kind: str, switches: bool = False) -> Value:
@@ -391,6 +392,7 @@ class Walk:
         is_positive = bool(args) and args[0].kind == "positive" and not args[0].open
         facts = settled(args)
         facts = facts.finite() if name.startswith("custom_") else facts
+        facts = facts._replace(squashed=False) if name == "dot_general" else facts
         outputs = [fresh(facts, var) for var in eqn.outvars]
         noise = Value(facts, "uniform", is_scalar=bool(outputs) and outputs[0].is_scalar)
         if name == "bitcast_convert_type" and facts.random and args[0].kind == "integer":

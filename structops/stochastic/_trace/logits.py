@@ -33,7 +33,7 @@ def _is_kink(eqn: JaxprEqn) -> bool:
     if not (is_clip or eqn.primitive.name == "abs"):
         return False
     path, function = author_of(eqn)
-    is_density = NUMPYRO + "discrete" in path and function == "log_prob"
+    is_density = NUMPYRO + "discrete" in path and function.endswith(".log_prob")
     return is_density or (NUMPYRO in path and function == "binary_cross_entropy_with_logits")
 
 

@@ -45,6 +45,7 @@ def is_numerical(eqn: JaxprEqn) -> bool:
     if any(source.partition(" at ")[2].startswith(_NUMERICAL) for source in inner):
         return True
     path, function = author_of(eqn)
+    function = function.rpartition(".")[2]
     is_helper = NUMPYRO in path and function != "log_prob" and not path.endswith("constraints.py")
     is_helper |= path.startswith(_DENSITIES) or path.endswith(_SAFE_NORMS)
     return (is_helper and function not in _SAMPLERS and not inner) or path.startswith(_NUMERICAL)
@@ -55,7 +56,7 @@ def author_of(eqn: JaxprEqn) -> tuple[str, str]:
     traceback: Any = eqn.source_info.traceback
     for code in traceback.raw_frames()[0] if traceback else ():
         if code.co_filename.startswith(_NUMERICAL) or not code.co_filename.startswith(_JAX):
-            return code.co_filename, code.co_name
+            return code.co_filename, code.co_qualname
     return "", ""
 
 
