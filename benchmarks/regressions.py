@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/regressions.py RELEASE [words]
 
-`RELEASE` is a checkout of commit 9b65b98. With `words`, only the programs whose names hold one of
+`RELEASE` is a checkout of a release. With `words`, only the programs whose names hold one of
 them run. Each version has a process of its own, and the tables need `STRUCTOPS_DATA`.
 """
 
