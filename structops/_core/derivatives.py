@@ -34,6 +34,11 @@ def clipped_sqrt(x: Array) -> Array:
     return jnp.where(x <= 0, x - x, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
 
+def positive_part(x: Array) -> Array:
+    """`maximum(x, 0)`, whose slope at 0 is that of `x`, and not half of it."""
+    return jnp.where(x < 0, 0, x)
+
+
 def reciprocal(x: Array, least: Any = 0) -> Array:
     """`1 / x`, or 0 where `|x|` is not above `least`."""
     small = jnp.abs(x) <= least

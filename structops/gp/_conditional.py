@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from structops._core.arrays import own_settings
+from structops._core.derivatives import positive_part
 from structops.gp._model import Model, Points
 from structops.gp._weights import posterior_root
 from structops.linalg import Factorization
@@ -104,7 +105,8 @@ class Conditional(Difference):
                 if self._factor.is_iterative:  # This leaves an error of second order, and no less.
                     cross = 2 * cross - exact(f._op)._matmul(weights)
                 matrix = self.prior._dense().astype(self.dtype) - cross.T @ weights
-        return (matrix + matrix.T) / 2 - jnp.diag(jnp.minimum(jnp.diagonal(matrix), 0))
+        own = jnp.diagonal(matrix)
+        return (matrix + matrix.T) / 2 + jnp.diag(positive_part(own) - own)
 
     def _diagonal(self) -> Float[Array, " m"]:
         factor, prior = self._factor, self.prior._diagonal().astype(self.dtype)
@@ -114,7 +116,7 @@ class Conditional(Difference):
             else:
                 explained, report = factor.forms_by_chunks(self._cross, len(self))
                 found = prior - explained, report
-        return jnp.maximum(self._checked(found), 0)
+        return positive_part(self._checked(found))
 
     def _transpose(self) -> Operator:
         return self
@@ -126,9 +128,14 @@ class Conditional(Difference):
         return Conditional(self.model, self.factorization, take(self.prior, rows, rows), cross)
 
 
+def _root_of_variance(v: Array) -> Array:
+    """The root of a trace more than 0, so that its square has the right slope there."""
+    return jnp.sqrt(v + jnp.where(v == 0, jnp.finfo(v.dtype).tiny ** 0.5, 0).astype(v.dtype))
+
+
 def covariance(model: Model, f: Factorization, new: Points) -> Operator:
     """The posterior covariance over the flat rows of `new`."""
-    root = posterior_root(model, new)
+    root = posterior_root(model, new, _root_of_variance)
     return Conditional.of(model, f, new) if root is None else LowRank(root)
 
 
@@ -140,7 +147,7 @@ def by_segment(op: Conditional, new: Points) -> RaggedKernel:
 
     def entry(i: Int[Array, ""], j: Int[Array, ""]) -> Float[Array, ""]:
         value = (table[i, positions[j]] + table[j, positions[i]]) / 2
-        return jnp.where(i == j, jnp.maximum(value, 0), value)
+        return jnp.where(i == j, positive_part(value), value)
 
     slots = rows._replace(values=jnp.arange(rows.capacity))
     return ragged_kernel(lambda x: Kernel._of(entry, x), slots, None)

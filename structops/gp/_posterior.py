@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from structops._core.arrays import as_size, broadcast_batches, check_fixed
-from structops._core.errors import raise_if
+from structops._core.derivatives import clipped_sqrt
+from structops._core.errors import guarded, raise_if
 from structops._core.meshes import on_any_mesh
 from structops.gp import _conditional
 from structops.gp._arguments import as_keys, as_new, as_shape
@@ -18,6 +19,7 @@ from structops.gp._conditional import Block, Conditional, by_segment
 from structops.gp._draws import as_samples, colored, joint_draws
 from structops.gp._model import Model, Points, over_batches
 from structops.gp._neighbors import from_neighbors
+from structops.gp._resolution import UNRESOLVED, is_unresolved
 from structops.gp._weights import posterior_root
 from structops.linalg import Factorization, inv, sqrt
 from structops.linalg._protocol import checked, compiled
@@ -58,8 +60,8 @@ class Posterior(eqx.Module):
     def mean(self, new: Any, neighbors: int | None = None) -> Float[Array, "*batch m"] | Ragged:
         """The mean at each point of `new`.
 
-        With `neighbors=m`, each comes from the `m` observations that covary most with it. That is
-        an approximation, and is the default only for a process that has a graph.
+        With `neighbors=m`, each comes from the `m` observed points that correlate most with it.
+        That is an approximation, and is the default only for a process that has a graph.
         """
         return self._at(_mean, new, self._count(neighbors))
 
@@ -184,10 +186,13 @@ def _mean(p: Any, new: Points, key: None, count: int | None) -> Float[Array, " m
 def _variance(p: Any, new: Points, key: None, count: int | None) -> Float[Array, " m"]:
     if count is not None:
         return from_neighbors(p._model, p._centred, new, count)[1]
-    return jnp.maximum(_conditional.covariance(p._model, p._factorization, new)._diagonal(), 0)
+    return _conditional.covariance(p._model, p._factorization, new)._diagonal()
 
 
 def _covariance(p: Any, new: Points, key: None, option: None) -> Operator:
+    if p._model.is_linear:
+        lost = is_unresolved(p._model, p._factorization, None)
+        new = new._replace(values=guarded(new.values, lost, UNRESOLVED))
     op: Any = _conditional.covariance(p._model, p._factorization, new)
     return op if new.rows is None else by_segment(op, new)
 
@@ -197,7 +202,7 @@ def _sample(p: Any, new: Points, key: PRNGKeyArray, count: int) -> Float[Array, 
     mean = _mean(p, new, None, None)[:, None]
     if not len(op):
         return jnp.zeros((0, count), op.dtype)
-    if (root := posterior_root(model, new)) is not None:
+    if (root := posterior_root(model, new, clipped_sqrt)) is not None:
         return mean + colored(Dense(root), key, count)
     if model.is_linear or (new.rows is None and not op.is_formed):
         # Matheron's rule: a joint sample of the prior, less what its own targets explain.

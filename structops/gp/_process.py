@@ -8,14 +8,17 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from structops._core.errors import check, spoiled
 from structops._core.meshes import on_any_mesh
 from structops.gp._arguments import as_keys, as_model, as_shape, as_targets
 from structops.gp._draws import as_samples, prior_draws
 from structops.gp._model import Model, over_batches
 from structops.gp._posterior import Posterior
+from structops.gp._resolution import UNRESOLVED, is_unresolved
 from structops.linalg import Neighbors, factorize, inv_quad_logdet
 from structops.linalg._protocol import Solver, compiled, nan_if_failed
 from structops.operators._base import Operator
+from structops.operators._spoiling import spoiled_operator
 from structops.ragged._ragged import Ragged
 from structops.ragged._segments import add_up
 
@@ -105,7 +108,11 @@ class GaussianProcess(eqx.Module):
         f = over_batches(prepare, (model, model.batch))
         solve = lambda shared, b: shared[0].solve(shared[1], b)
         weights = over_batches(solve, ((model, f), model.batch), (centred, centred.shape[:-1]))
-        return Posterior(model, f, centred, weights, by_output)
+        test = lambda shared, solved: is_unresolved(*shared, solved)
+        given = ((model, f), model.batch), ((centred, weights), centred.shape[:-1])
+        lost = check(over_batches(test, *given), UNRESOLVED)
+        model = eqx.tree_at(lambda m: m.kernel, model, spoiled_operator(model.kernel, lost))
+        return Posterior(model, f, centred, spoiled(weights, lost), by_output)
 
 
 _covariance = compiled(Model.covariance)

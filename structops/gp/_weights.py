@@ -3,12 +3,13 @@
 A weight's variance falls as 1 / n, and a subtraction from the prior's would lose it.
 """
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from structops._core.derivatives import clipped_sqrt, constant
+from structops._core.derivatives import constant
 from structops._core.errors import guarded
 from structops.gp._draws import NEGATIVE
 from structops.gp._model import Model, Points
@@ -17,13 +18,18 @@ from structops.operators import psd
 from structops.operators._recognition.low_rank import as_thin
 
 
-def posterior_root(model: Model, new: Points) -> Float[Array, "m r"] | None:
-    """A root of the posterior covariance at `new`, if the kernel has few enough features."""
+def posterior_root(
+    model: Model, new: Points, sqrt: Callable[[Array], Array]
+) -> Float[Array, "m r"] | None:
+    """A root of the posterior covariance at `new`, if the kernel has few enough features.
+
+    `sqrt` takes the roots of their variances.
+    """
     thin, dtype = as_thin(model.matrix(model.points, new)), model.dtype
     if thin is None or 2 * thin.rank > len(model.kernel):
         return None
     outer = thin.outer(dtype)
-    prior = clipped_sqrt(guarded(outer.each_scale, ~(outer.each_scale >= 0), NEGATIVE))[None]
+    prior = sqrt(guarded(outer.each_scale, ~(outer.each_scale >= 0), NEGATIVE))[None]
     noise = model.observed(jnp.broadcast_to(model.noise, len(outer.u)).astype(dtype))
     least = jnp.finfo(dtype).eps * constant(noise).max()
     noise = model.observed(jnp.where(noise > 0, noise, least), 1)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 def local(formula, x, noise, y, new, m):
     found = []
     for point in new:
-        near = np.argsort(-np.abs(formula(point[None], x)[0]))[:m]
+        near = np.argsort(oracle.distances(point[None], x)[0])[:m]
         one = oracle.exact(formula, x[near], noise, y[near], point[None], 0.5)
         found.append((one.mean[0], one.variance[0]))
     return np.array(found).T
@@ -29,7 +29,7 @@ def local(formula, x, noise, y, new, m):
         pytest.param(oracle.MATERN, 5000, 900, marks=pytest.mark.full),
     ],
 )
-def test_each_point_uses_the_observations_that_covary_most(kernel, n, count, rng, x64):
+def test_each_point_uses_its_nearest_observations(kernel, n, count, rng, x64):
     x, y, new = rng.normal(size=(n, 2)), rng.normal(size=n), 2 * rng.normal(size=(count, 2))
     mask = rng.random(n) < 0.8
     posterior = so.GaussianProcess(kernel[0], x, 0.1, 0.5, mask).condition(y)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from structops._core.derivatives import positive_part
 from structops.kernels._markov.lanes import Lanes
 from structops.kernels._markov.model import Model
 from structops.kernels._markov.process import finite, with_model
@@ -35,7 +36,7 @@ def latent(line: Timeline, cross: Any, y: Float[Array, "n k"] | None = None) -> 
     status = line.verdict(any_in(line.rows, failed[:n] > 0), y)
     spoilt = any_in(None if line.rows is None else cross.layouts[1], ~jnp.isfinite(new))
     status = jnp.where(spoilt, int(Status.NON_FINITE), status)
-    return Latent(mean[n:], jnp.maximum(variance[n:], 0), status)
+    return Latent(mean[n:], positive_part(variance[n:]), status)
 
 
 @jax.jit
