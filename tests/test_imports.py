@@ -94,7 +94,7 @@ def test_numerical_methods_know_no_operator():
 
 @pytest.mark.parametrize("part", ["gp", "stochastic", "interop"])
 def test_other_packages_use_only_the_public_calls_and_the_protocol(part):
-    allowed = [[], *([name] for name in so.linalg.__all__)]
+    allowed = [[], *([name] for name in [*so.linalg.__all__, "Neighbors"])]
     allowed += [["_protocol", name] for name in _protocol.__all__]
     for path in (ROOT / part).rglob("*.py"):
         assert all(name in allowed for name in inside_linalg(path)), path

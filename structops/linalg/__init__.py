@@ -8,7 +8,7 @@ from structops.linalg._api.register import register
 from structops.linalg._api.solves import factorize, inv_quad_logdet, logdet, solve
 from structops.linalg._protocol.report import Info
 from structops.linalg._protocol.solvers import CG, GMRES, LU, Cholesky
-from structops.linalg._structures.vecchia.graph import Neighbors, neighbors
+from structops.linalg._structures.vecchia.graph import Neighbors, neighbors  # noqa: F401
 from structops.linalg._structures.vecchia.matrix import vecchia
 
 __all__ = [
@@ -18,7 +18,6 @@ __all__ = [
     "Cholesky",
     "Factorization",
     "Info",
-    "Neighbors",
     "cholesky",
     "eigh",
     "explain",

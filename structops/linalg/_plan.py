@@ -15,6 +15,7 @@ from jaxtyping import Array, Int
 from structops._core.arrays import TooLargeError, format_bytes, stored_bytes
 from structops._core.derivatives import constant
 from structops._core.tiles import Bound
+from structops.linalg._numerics.eigenvectors import Ties
 from structops.linalg._protocol.factor import Factor
 from structops.linalg._protocol.plan import CROSSOVER, REGISTERED, Made, Plan, Spectrum
 from structops.linalg._protocol.report import Report
@@ -278,7 +279,8 @@ class Planner(Plan):
                 f"A full eigendecomposition is refused: {excess}. Pass a small k= for the largest "
                 "eigenvalues, or a larger max_bytes=."
             )
-        found = dense_spectrum(op._dense().astype(self.dtype), op.is_symmetric)
+        ties = Ties(self.all_vectors, op.is_psd)
+        found = dense_spectrum(op._dense().astype(self.dtype), op.is_symmetric, ties)
         return found._replace(report=found.report.after(self._watch(op)))
 
 

@@ -313,12 +313,25 @@ def test_a_product_of_toeplitz_matrices_can_be_factorised():
 @pytest.mark.parametrize(
     "call", [so.logdet, lambda op: so.logdet(op, key=KEY, solver=so.CG())], ids=["direct", "cg"]
 )
-def test_a_vmap_past_the_memory_limit_warns(call):
-    f = jax.vmap(jax.grad(lambda noise, x: call(noisy(x, noise))), (None, 0))
-    with pytest.warns(UserWarning, match=r"1,000 .* GiB .*batch_size="):
-        jax.eval_shape(f, 0.1, jax.ShapeDtypeStruct((1000, 2000, 2), "f"))
+def test_a_vmap_past_the_memory_limit_takes_turns(call):
+    slope, x = jax.grad(lambda noise, x: call(noisy(x, noise))), jnp.zeros((1000, 2000, 2))
     with warnings.catch_warnings(action="error"):
-        jax.eval_shape(f, 0.1, jax.ShapeDtypeStruct((10, 2000, 2), "f"))
+        text = jax.jit(jax.vmap(slope, (None, 0))).lower(0.1, x).as_text()
+    assert "<1000x2000x2000x" not in text and "<1000x2000x384x" not in text
+    # Inside a `jit` it can't be seen in time, and the results are right at the cost of memory.
+    with pytest.warns(UserWarning, match=r"1,000 .* GiB .*batch_size="):
+        jax.eval_shape(jax.vmap(jax.jit(slope), (None, 0)), 0.1, x)
+
+
+def test_members_that_take_turns_have_their_values_gradients_and_failures(rng):
+    x, solver = rng.normal(size=(3, 40, 1)).astype("f"), so.Cholesky(max_bytes=2 * 40 * 40 * 4)
+    logdet = lambda noise, x: so.logdet(noisy(x, noise), solver=solver)
+    both = jax.jit(jax.vmap(jax.value_and_grad(logdet)))
+    spectra = np.linalg.eigvalsh([rbf(points) for points in x]) + 0.5
+    expected = np.log(spectra).sum(1), (1 / spectra).sum(1)
+    assert_close(np.stack(both(np.full(3, 0.5, "f"), x)), np.stack(expected), 1e-5)
+    with pytest.raises(RuntimeError, match="not positive definite"):
+        jax.block_until_ready(both(np.float32([0.5, -1, 0.5]), x))
 
 
 def test_many_columns_go_in_chunks(monkeypatch, rng):

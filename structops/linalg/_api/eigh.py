@@ -142,7 +142,7 @@ def _largest(
 ) -> tuple[Array, Array, Report]:
     width = span_width(k)
     try:
-        modest = plan.replace(max_rows=max(_LARGEST_DENSE, 2 * width))
+        modest = plan.replace(max_rows=max(_LARGEST_DENSE, 2 * width), all_vectors=False)
         values, vectors, report = modest.spectrum(op)
     except TooLargeError:
         if width > len(op):

@@ -65,22 +65,10 @@ def explain(
     check_options(key, solver)
 
     def tree(logdet: bool) -> str:
-        def prepare(op: Operator, key: Any) -> Operator:
-            plan = Planner.of(
-                result_dtype(op),
-                False,
-                solver,
-                key=key if logdet else None,
-                columns=1,
-                logdet=logdet,
-            )
-            return plan.factor_batch(op)
-
         try:
-            factors = eqx.filter_eval_shape(full_precision(on_devices), prepare, op, key)
+            nodes = _routes(op, solver, key if logdet else None, 1, logdet)
         except TooLargeError as error:
             return str(error)
-        nodes = list(_nodes(factors))
         refusals = [refusal for node in nodes for refusal in node.refusals]
         if logdet and refusals:
             return refusals[0]
@@ -91,6 +79,19 @@ def explain(
         f"solve and logdet:\n{solve}" if solve == logdet else f"solve:\n{solve}\nlogdet:\n{logdet}"
     )
     return _Text(both)
+
+
+def working_bytes(op: Operator, solver: Any, key: Any, columns: int, logdet: bool) -> float:
+    """Roughly the memory that a call on `op` takes."""
+    return sum(node.bytes for node in _routes(op, solver, key, columns, logdet))
+
+
+def _routes(op: Operator, solver: Any, key: Any, columns: int, logdet: bool) -> list["_Node"]:
+    def prepare(op: Operator, key: Any) -> Operator:
+        plan = Planner.of(result_dtype(op), False, solver, key=key, columns=columns, logdet=logdet)
+        return plan.factor_batch(op)
+
+    return list(_nodes(eqx.filter_eval_shape(full_precision(on_devices), prepare, op, key)))
 
 
 class _Node(NamedTuple):

@@ -97,7 +97,7 @@ class Factorization(eqx.Module):
 
 @compiled
 def _run(task: Any, f: Factorization, b: Any, measure: bool, throw: bool) -> tuple[Any, Report]:
-    return raising(throw, task)(Prepared(f._matrix, f._factor, f._dtype, measure), b)
+    return raising(throw, task)(Prepared(f._matrix, f._factor, f._dtype, measure, True), b)
 
 
 def right_side(op: Operator, b: Any, name: str, throw: bool) -> tuple[Array, Callable[..., Any]]:

@@ -1,19 +1,23 @@
 """Solves and log-determinants: the entry points."""
 
+import functools
+import math
 from typing import Any, Literal, Unpack, overload
 
 import jax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from structops._core.arrays import result_dtype
+from structops._core.arrays import MAX_BYTES, result_dtype, stored_bytes
 from structops.linalg._api import tasks
 from structops.linalg._api.entry import Options, Square, as_square, finish
+from structops.linalg._api.explain import working_bytes
 from structops.linalg._api.factorization import Factorization, right_side
 from structops.linalg._api.tasks import Prepared
 from structops.linalg._plan import Planner
 from structops.linalg._protocol.compiled import compiled
 from structops.linalg._protocol.report import Info, Report, raising
 from structops.linalg._protocol.solvers import Solver, check_direct, check_options
+from structops.linalg._safeguards.memory import count_members, in_turn_under_vmap
 from structops.linalg._structures.ragged.factor import SegmentFactor
 from structops.operators._base import Operator
 from structops.operators._ragged.kernel import RaggedKernel
@@ -180,10 +184,31 @@ def _call(name: str, op: Any, b: Any, key: Any, solver: Any, return_info: bool, 
     task, operand = _TASKS[name]
     if operand is not None:
         b, wrap = right_side(op, b, operand, throw)
-    result, report = _run(task, op, blocks, b, key, solver, return_info, throw)
+    run = _run
+    if (
+        blocks is None
+        and name != "factorize"
+        and _passes_memory(op, b, key, solver, name != "solve")
+    ):
+        run = functools.partial(in_turn_under_vmap, _run)
+    result, report = run(task, op, blocks, b, key, solver, return_info, throw)
     return finish(
         (wrap(result) if wrap and name == "solve" else result, report), return_info, throw
     )
+
+
+def _passes_memory(op: Operator, b: Any, key: Any, solver: Any, logdet: bool) -> bool:
+    """Whether the members of the caller's `vmap` would pass the memory limit, side by side."""
+    limit, members = getattr(solver, "max_bytes", None) or MAX_BYTES, count_members(op)
+    if members == 1 or members * 3 * math.prod(op.shape) * result_dtype(op).itemsize <= limit:
+        return False
+    size = working_bytes(op, solver, key, _columns(op, b), logdet)
+    return members * size > limit and size > 4 * stored_bytes(op)  # Or it is stored already.
+
+
+def _columns(op: Operator, b: Any) -> int:
+    columns = 0 if b is None else 1 if b.ndim == 1 else b.shape[-1]
+    return op.shape[-1] if jax.export.is_symbolic_dim(columns) else columns
 
 
 # What each call does with the factors, and the name of its right-hand side.
@@ -202,9 +227,7 @@ def _run(
     """`blocks` are those of a ragged kernel, which are solved exactly and need no key."""
     matrix, kept = op if blocks is None else blocks, task is tasks.preparation
     dtype = result_dtype(matrix) if b is None else result_dtype(matrix, b)
-    columns = 0 if b is None else 1 if b.ndim == 1 else b.shape[-1]
-    columns = matrix.shape[-1] if jax.export.is_symbolic_dim(columns) else columns
-    options = {"columns": columns, "logdet": task is not tasks.solve, "kept": kept}
+    options = {"columns": _columns(matrix, b), "logdet": task is not tasks.solve, "kept": kept}
     plan = Planner.of(dtype, throw, solver, key=key, **options)
 
     def run() -> tuple[Any, Report]:

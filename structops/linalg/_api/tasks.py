@@ -32,10 +32,14 @@ class Prepared(NamedTuple):
     factors: Any
     dtype: np.dtype
     measure: bool
+    was_kept: bool = False
 
     @property
     def layout(self) -> Ragged | None:
         return self.factors.layout if isinstance(self.factors, Factor) else None
+
+    def report(self, factor: Factor, own: Report) -> Report:
+        return factor.unless_edited(own) if self.was_kept else own
 
 
 def preparation(f: Prepared, b: None) -> tuple[None, Report]:
@@ -44,7 +48,8 @@ def preparation(f: Prepared, b: None) -> tuple[None, Report]:
 
 def logdet(f: Prepared, b: None) -> tuple[Array, Report]:
     def one(factor: Factor) -> tuple[Array, Report]:
-        return _settle(*factor.logdet(), f.dtype, f.layout)
+        value, report = factor.logdet()
+        return _settle(value, f.report(factor, report), f.dtype, f.layout)
 
     return broadcast_map(one, f.factors)
 
@@ -68,7 +73,8 @@ def column_forms(f: Prepared, b: Any) -> tuple[Array, Report]:
 
     def one(factor: Factor, b: Any) -> tuple[Array, Report]:
         forms, report = factor.column_forms(b)
-        return _settle(forms if slots is None else b.spoil(forms), report, f.dtype, f.layout, slots)
+        forms = forms if slots is None else b.spoil(forms)
+        return _settle(forms, f.report(factor, report), f.dtype, f.layout, slots)
 
     return broadcast_map(one, f.factors, b)
 
@@ -114,7 +120,7 @@ def _on_columns(
             residuals = norm_in(f.layout, fixed - product(), fixed)
             report = report._replace(residual=jnp.max(residuals, axis=-1, initial=0))
         report = report.after(first_failure((non_finite_in(f.layout, fixed), Status.NON_FINITE)))
-        return _settle(result, report, dtype, f.layout, slots)
+        return _settle(result, f.report(factor, report), dtype, f.layout, slots)
 
     is_matrix = f.layout is None and b.ndim > 1
     columns = b if is_matrix else b.reshape(len(b), math.prod(b.shape[1:]))

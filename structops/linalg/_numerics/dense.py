@@ -1,4 +1,4 @@
-"""Tests of a stored matrix, and the derivatives of its Cholesky factor, root and eigenvectors."""
+"""Tests of a stored matrix, and the derivatives of its Cholesky factor and its root."""
 
 from typing import Any
 
@@ -101,25 +101,6 @@ def _known_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         return root, jax.lax.custom_linear_solve(
             sylvester, (d_a + d_a.T) / 2, solve, symmetric=True
         )
-
-
-@jax.custom_jvp
-def dense_eigh(a: Array, values: Array, vectors: Array) -> tuple[Array, Array]:
-    """The eigenvalues and eigenvectors of `a`, with their derivatives.
-
-    Eigenvalues that agree to rounding count as one, whose vectors do not turn among themselves.
-    """
-    return values, vectors
-
-
-@dense_eigh.defjvp
-def _dense_eigh_jvp(primals: Any, tangents: Any) -> Any:
-    (values, vectors), d_a = dense_eigh(*primals), tangents[0]
-    noise = 4 * rounding_level(len(values), values.dtype) * jnp.max(jnp.abs(values))
-    with own_settings():
-        change = vectors.T @ ((d_a + d_a.T) / 2) @ vectors
-        turn = vectors @ (reciprocal(values - values[:, None], noise) * change)
-    return (values, vectors), (jnp.diagonal(change), turn)
 
 
 def whitening_pair(a: Array, rows: Array, columns: Array) -> tuple[Array, Array, Array]:

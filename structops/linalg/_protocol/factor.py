@@ -13,7 +13,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from structops._core.derivatives import constant
-from structops.linalg._protocol.report import Report, checked, either, raising
+from structops.linalg._protocol.report import (
+    Report,
+    Status,
+    checked,
+    either,
+    first_failure,
+    raising,
+)
 from structops.operators._base import Operator, transpose
 from structops.operators._batching.mapping import broadcast_map
 from structops.operators._batching.repeat import BatchAxis
@@ -94,6 +101,17 @@ class Factor(Structure):
         """Whether the preparation gave way to a fallback; `None` if it has none."""
         each = (broadcast_map(lambda part: part.fell_back(), part) for part in self.parts)
         return either(*(flags if flags is None else flags.any() for flags in each))
+
+    def edits(self) -> list[Array]:
+        """Cheap tests, of which one is true if its arrays have changed since it was made."""
+        return [flag for part in self.parts for flag in broadcast_map(lambda f: f.edits(), part)]
+
+    def unless_edited(self, report: Report) -> Report:
+        """`report`, for a factor that the user has held, as a pytree."""
+        if not (flags := constant(self).edits()):
+            return report
+        edited = functools.reduce(jnp.logical_or, map(jnp.any, flags))
+        return report.after(first_failure((edited, Status.EDITED)))
 
     def preparation(self, dtype: np.dtype) -> Report:
         return Report.exact(self.status(), dtype)._replace(fallback=self.fell_back())

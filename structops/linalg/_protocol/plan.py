@@ -56,6 +56,7 @@ class Plan(abc.ABC):
     logdet: bool = False  # Whether a log-determinant may be asked for.
     kept: bool = False  # Whether the factor is kept for later solves.
     definite: bool = True  # Whether all that this matrix is part of is presumed PSD.
+    all_vectors: bool = True  # Whether eigenvectors are asked for beyond a leading subspace.
     chained: bool = False  # Whether it is a factor of a product, whose others magnify its errors.
     batch: tuple[int, ...] = ()  # The shape of the batch of like matrices that this is one of.
 

@@ -39,6 +39,7 @@ class Status(enum.IntEnum):
     NOT_SORTED = 11
     WRONG_PATTERN = 12
     WRONG_RULE = 13
+    EDITED = 14
 
 
 _MESSAGES = {
@@ -98,6 +99,11 @@ _MESSAGES = {
         "gradient. Add more to the diagonal, use float64, or pass "
         "solver=so.Cholesky(max_bytes=...) for the exact one."
     ),
+    Status.EDITED: (
+        "The arrays inside a factorisation or an inverse have changed since it was made, as by "
+        "jax.tree.map or an optimiser, so its factor fits no matrix. Change the operator, and call "
+        "so.factorize or so.inv on it again."
+    ),
     Status.WRONG_RULE: (
         "The rule that was registered for this operator disagrees with the operator's own "
         "products. Mend the rule, or pass solver=so.LU() or another solver to go without it."
@@ -127,8 +133,8 @@ _FOR_TASK: dict[str, dict[Status, str]] = {
         Status.NOT_SYMMETRIC: _ASYMMETRIC,
         Status.NOT_CONVERGED: (
             "The eigenvalues have not converged: the relative residual is {residual:.2g} after "
-            "{steps} steps. Raise max_steps or rtol in so.eigh, or raise k to take in a whole "
-            "cluster."
+            "{steps} steps. Raise max_steps or rtol in so.eigh, raise k to take in a whole "
+            "cluster, or use float64."
         ),
     },
     "turn": {

@@ -184,6 +184,9 @@ class Guarded(Factor):
 
     def _symmetric_quadratic(self, y: Float[Array, "n k"], logdet: bool) -> Quadratic:
         """`quadratic`, where symmetry gives its derivative without a second solve."""
-        x, report = constant(self).run(constant(y), False)
-        values = jnp.sum(constant(y) * x, axis=0)
+        fixed, b = constant((self, y))
+        x, report = fixed.run(b, False)
+        values = jnp.sum(b * x, axis=0)
+        if self.iterates:  # The residual leaves the form an error of second order.
+            values += jnp.sum(x * (b - fixed._product(x, False)), axis=0)
         return self._with_logdet(forms(self, y, x, x[:, :0], values), x, report, logdet)

@@ -8,9 +8,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from structops._core.derivatives import constant
 from structops._core.folds import any_true
+from structops.kernels._engine.matrix import is_symmetric
 from structops.linalg._numerics.norms import non_finite, rounding_level
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.operators._base import Operator
+from structops.operators._indexing.selection import Positions
+from structops.operators._matrices.dense import Dense
+from structops.operators._matrices.kernel import Kernel
+from structops.operators._structure import is_operator
 
 # These numbers are stored where a `Status` would be.
 DOUBTFUL = -1  # A solve must have a small residual, and a log-determinant has an error bar.
@@ -81,6 +86,27 @@ def is_asymmetric(op: Operator, dtype: Any) -> Bool[Array, ""]:
     gram = pair.T @ products
     return jnp.abs(gram[0, 1] - gram[1, 0]) > jnp.finfo(dtype).eps ** 0.5 * jnp.linalg.norm(
         products
+    )
+
+
+def is_only_declared(op: Operator) -> bool:
+    """Whether the symmetry of `op` rests on a user's word, for an array or a function in it."""
+    if isinstance(op, Kernel):
+        return not is_symmetric(op.k)
+    parts = filter(is_operator, getattr(op, "_parts", []))
+    return isinstance(op, Dense) or any(map(is_only_declared, parts))
+
+
+def entries_differ(op: Operator, rows: Positions, columns: Positions) -> Bool[Array, ""]:
+    """Whether these entries of `op` differ from their mirror images by more than rounding."""
+    op = constant(op)
+    i, j = (
+        jnp.concatenate([rows, columns, rows, columns]),
+        jnp.concatenate([columns, rows, rows, columns]),
+    )
+    upper, lower, own, other = jnp.split(op._entries(i, j), 4)
+    return any_true(
+        jnp.abs(upper - lower) > 1e-2 * jnp.sqrt(jnp.abs(own)) * jnp.sqrt(jnp.abs(other))
     )
 
 

@@ -107,6 +107,11 @@ class BandCholeskyFactor(Guarded):
     def _rounding(self) -> Rounding:
         return Rounding(self.verdict, int(Status.NOT_POSITIVE))
 
+    def edits(self) -> list[Array]:
+        first = jnp.zeros(1, jnp.int32)
+        own = self.op._entries(first, first)[0].astype(self.columns.dtype)
+        return [(self.verdict <= 0) & (jnp.abs(self.columns[0, 0] ** 2 - own) > 1e-3 * own)]
+
     def _units(self, transposed: bool) -> Float[Array, "n 1"]:
         return self.units
 

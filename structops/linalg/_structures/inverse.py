@@ -87,7 +87,11 @@ class Inverse(Divisible):
     @eqx.filter_jit
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
         def solve(prepared: Factor) -> Any:
-            return raising(self.throw, lambda _, b: checked(*prepared.solve(b)))
+            def run(_: Any, b: Array) -> Array:
+                x, report = prepared.solve(b)
+                return checked(x, prepared.unless_edited(report))
+
+            return raising(self.throw, run)
 
         forward, backward = constant((self.factor, self._transposed_factor))
         with own_settings():

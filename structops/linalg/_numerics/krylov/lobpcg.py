@@ -46,9 +46,11 @@ def lobpcg(
 ) -> Search:
     """From a random `span`, until each of the `k` largest has `|A v - λ v| <= rtol |A|`.
 
+    Eigenvalues may be far smaller than `|A|`. So the residual must also be within `√(10 rtol)` of
+    their own size, or of the gap to the end of the block, unless all of those are lost in rounding.
     A matrix that is known to be `asymmetric` takes no step.
     """
-    dtype, width = span.dtype, span.shape[1] // 3
+    dtype, width, eps = span.dtype, span.shape[1] // 3, float(jnp.finfo(span.dtype).eps)
 
     def step(s: Search) -> Search:
         basis = lapack.orthonormalize(s.span)
@@ -58,13 +60,20 @@ def lobpcg(
         broken = non_finite(small)
         values, weights = lapack.eigh(jnp.where(broken | lopsided, 0, small))
         norm = jnp.maximum(s.norm, jnp.max(jnp.abs(values)))
-        values, weights = values[::-1][:width], weights[:, ::-1][:, :width]
+        weights = weights[:, ::-1][:, :width]
         vectors, move = basis @ weights, basis[:, width:] @ weights[width:]
-        residuals = (product @ weights - vectors * values) * reciprocal(norm)
+        # Unlike the small matrix's eigenvalues, these quotients don't have the rounding of `|A|`.
+        images = product @ weights
+        values = jnp.sum(vectors * images, axis=0) / jnp.sum(vectors * vectors, axis=0)
+        residuals = (images - vectors * values[None]) * reciprocal(norm)
         residual = jnp.max(jnp.linalg.norm(residuals[:, :k], axis=0))
         # A small residual alone would pass a random vector where nearly all eigenvalues are equal.
         settled = jnp.max(jnp.abs(values - s.values)[:k]) <= rtol * norm
-        converged = settled & (residual <= rtol)
+        own = jnp.maximum(jnp.max(jnp.abs(values[:k])), values[k - 1] - values[-1]) * reciprocal(
+            norm
+        )
+        allowed = jnp.where(own > 8 * eps, (10 * rtol) ** 0.5 * own, 8 * eps)
+        converged = settled & (residual <= jnp.minimum(allowed, rtol))
         span = jnp.hstack([vectors, residuals, move])
         return Search(span, values, norm, residual, s.steps + 1, converged, broken, lopsided)
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from structops._core.arrays import full_precision
 from structops._core.derivatives import constant
+from structops._core.errors import any_over_vmap
 from structops._core.folds import any_true, diagonal, largest, rough_sum
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.dense import flaws, known_cholesky, unit_scale
@@ -25,6 +26,8 @@ from structops.linalg._safeguards.guarded import Guarded
 from structops.linalg._safeguards.verdicts import definiteness, error_bar, logdet_rounding, verdicts
 from structops.operators._base import Operator
 from structops.operators._matrices.dense import Dense
+
+_FINE_PIVOTS = 20  # Roundings for each row, under which a pivot counts as small.
 
 
 class _Decomposition(Guarded):
@@ -52,6 +55,13 @@ class _Decomposition(Guarded):
     @abc.abstractmethod
     def _probed(self) -> tuple[Float[Array, "n 1"], Float[Array, "n 1"]]:
         """A probe, and the equilibrated matrix's solution for it."""
+
+    @abc.abstractmethod
+    def _value(self) -> Float[Array, ""]:
+        """The log-determinant, from the factors."""
+
+    def edits(self) -> list[Array]:
+        return [jnp.abs(self._value() - self.value) > 1e-4 * (self.size + jnp.abs(self.value))]
 
     def stderr(self, size: Any) -> Float[Array, ""]:
         """The error bar of the log-determinant, where so many rows are not padding."""
@@ -88,7 +98,7 @@ class CholeskyFactor(_Decomposition):
         self.size, self.op = len(a), Dense(a)
         a = constant(a)
         self.lower = lapack.cholesky(a)
-        self.value = 2 * _log_product(diagonal(self.lower))
+        self.value = self._value()
 
         not_finite, not_symmetric = flaws(a, declared_symmetric)
         self.verdict = first_failure(
@@ -105,6 +115,9 @@ class CholeskyFactor(_Decomposition):
         units, z = constant(self._scale), probe(self.size, self.lower.dtype)[:, None]
         return z, lapack.cholesky_solve(self.lower, z * units) * units
 
+    def _value(self) -> Float[Array, ""]:
+        return 2 * _log_product(diagonal(self.lower))
+
     def _definiteness(self) -> list[Any]:
         z, x = self._probed()
         return definiteness(jnp.sum(z * x) / jnp.sum(x * x), rounding_level(self.size, z.dtype))
@@ -120,12 +133,21 @@ class CholeskyFactor(_Decomposition):
         return lapack.cholesky_solve(self.lower, b)
 
     def quadratic(self, y: Float[Array, "n k"], logdet: bool) -> Quadratic:
-        """As `|L⁻¹ y|²`. The second substitution runs only for a derivative, or in doubt."""
+        """As `|L⁻¹ y|²`. The second substitution runs only for a derivative, or in doubt.
+
+        The first one's rounding is biased, and a posterior variance is a difference that shows it
+        once the pivots are small. There a form that comes without a logdet is `yᵀ x`.
+        """
         fixed, b = constant((self, y))
         half = lapack.solve_triangular(fixed.lower, b)
         back = lambda: lapack.solve_triangular(fixed.lower, half, transposed=True)
         report = check(b, lambda: fixed._residual(b, back(), False), fixed._rounding())
-        x, values = (jnp.where(self.verdict > 0, 0, v) for v in (back(), jnp.sum(half**2, axis=0)))
+        values = jnp.sum(half**2, axis=0)
+        if not logdet:
+            is_fine = fixed._pivots.min() < _FINE_PIVOTS * self.size * jnp.finfo(b.dtype).eps
+            whole = lambda: jnp.where(is_fine, jnp.sum(b * back(), axis=0), values)
+            values = jax.lax.cond(any_over_vmap(is_fine), whole, lambda: values)
+        x, values = (jnp.where(self.verdict > 0, 0, v) for v in (back(), values))
         inv_quad = forms(self, y, x, x[:, :0], values)
         return self._with_logdet(inv_quad, x, report, logdet)
 
@@ -162,7 +184,7 @@ class LUFactor(_Decomposition):
         self.rows = _power_of_two(largest(jnp.abs(a), axis=1))[:, None]
         self.columns = _power_of_two(largest(jnp.abs(a / self.rows), axis=0))[:, None]
         self.factors, self.order = lapack.lu(a / self.rows / self.columns.T)
-        self.value = _log_product(self._pivots, self.rows[:, 0], self.columns[:, 0])
+        self.value = self._value()
 
         # One inverse iteration bounds the least singular value.
         _, x = self._probed()
@@ -181,6 +203,9 @@ class LUFactor(_Decomposition):
     @property
     def _pivots(self) -> Float[Array, " n"]:
         return diagonal(self.factors)
+
+    def _value(self) -> Float[Array, ""]:
+        return _log_product(self._pivots, self.rows[:, 0], self.columns[:, 0])
 
     def _reordered(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
         return b.at[self.order].get(wrap_negative_indices=False)

@@ -8,7 +8,8 @@ from jaxtyping import Array, Float, Int
 
 from structops._core.derivatives import constant
 from structops.linalg._numerics import lapack
-from structops.linalg._numerics.dense import dense_eigh, flaws, grain, known_root
+from structops.linalg._numerics.dense import flaws, grain, known_root
+from structops.linalg._numerics.eigenvectors import Ties, dense_eigh
 from structops.linalg._numerics.norms import non_finite
 from structops.linalg._protocol.plan import Made, Plan, Rule, Spectrum, of_type
 from structops.linalg._protocol.report import Report, Status, first_failure
@@ -47,9 +48,9 @@ class Eigen(NamedTuple):
         return jnp.where(self.status != 0, self.status, status)
 
 
-def dense_spectrum(a: Float[Array, "n n"], declared_symmetric: bool) -> Spectrum:
+def dense_spectrum(a: Float[Array, "n n"], declared_symmetric: bool, ties: Ties) -> Spectrum:
     eigen = Eigen.of(a, declared_symmetric)
-    values, vectors = dense_eigh(a, eigen.values, eigen.vectors)
+    values, vectors = dense_eigh(ties, a, eigen.values, eigen.vectors)
     return Spectrum(values, Dense(vectors), Report.exact(eigen.status, a.dtype))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from structops._core.arrays import MAX_BYTES, TooLargeError, stored_bytes
@@ -21,7 +22,7 @@ from structops.linalg._safeguards.check import Rounding, check_iteration
 from structops.linalg._safeguards.derivatives import forms
 from structops.linalg._safeguards.fallback import or_else, stored_key, typed_key
 from structops.linalg._safeguards.memory import watch
-from structops.linalg._safeguards.verdicts import is_asymmetric
+from structops.linalg._safeguards.verdicts import entries_differ, is_asymmetric, is_only_declared
 from structops.linalg._structures.iterative.dense_pass import dense_pass
 from structops.linalg._structures.iterative.factor import TYPICAL_STEPS, WORKING_ARRAYS, Iterative
 from structops.linalg._structures.iterative.preconditioner import preconditioner_for
@@ -76,6 +77,10 @@ class CGFactor(Iterative):
             checks += [(worst == 2, Status.NON_FINITE), (worst == 1, Status.NOT_POSITIVE)]
         if not op.is_symmetric:
             checks.append((is_asymmetric(op, dtype), Status.NOT_SYMMETRIC))
+        elif op._has_cheap_entries and is_only_declared(op):
+            rows = np.arange(self.size)  # Each is tried with the next, and with one at random.
+            columns = np.append(np.roll(rows, 1), np.random.default_rng(0).permutation(rows))
+            checks.append((entries_differ(op, np.tile(rows, 2), columns), Status.NOT_SYMMETRIC))
         size = stored_bytes(self.preconditioner) + self.method().working_bytes
         self.outcome = first_failure(*checks) + watch(op, size, "CG and its preconditioner")
 

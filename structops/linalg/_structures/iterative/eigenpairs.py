@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from structops._core.arrays import full_precision, own_settings
-from structops._core.derivatives import constant, reciprocal
+from structops._core.derivatives import constant
 from structops._core.unchecked import unchecked
+from structops.linalg._numerics.eigenvectors import Ties, first_order
 from structops.linalg._numerics.krylov.cg import conjugate_gradients
 from structops.linalg._numerics.krylov.lobpcg import lobpcg, span_width
 from structops.linalg._numerics.norms import Tolerance
@@ -38,7 +39,8 @@ def largest_eigenpairs(
         (~end.converged, Status.NOT_CONVERGED),
     )
     report = Report.exact(status, op.dtype)._replace(steps=end.steps, residual=end.residual)
-    values, vectors = end.values[:k][::-1], end.span[:, :k][:, ::-1]
+    order = jnp.argsort(end.values[:k])
+    values, vectors = end.values[order], end.span[:, order]
     cut = values - end.values[k] <= settings.rtol * end.norm
     values, vectors = _eigenpairs(op, values, vectors, end.norm, cut, settings=settings)
     return values, vectors, report
@@ -93,7 +95,7 @@ def _eigenpairs_jvp(primals: Any, tangents: Any, *, settings: Settings) -> Any:
         if change is None:
             return (values, vectors), (None, None)
         inside = vectors.T @ change
-        gaps = reciprocal(values - values[:, None], settings.rtol * norm)
+        d_values, turn = first_order(values, (inside + inside.T) / 2, settings.rtol * norm, Ties())
         # Forward mode cannot tell whether the vectors are used, so it gives NaN and does not raise.
         outward = jax.lax.custom_linear_solve(
             lambda x: product(op, values, vectors, x),
@@ -101,5 +103,5 @@ def _eigenpairs_jvp(primals: Any, tangents: Any, *, settings: Settings) -> Any:
             lambda _, b: unchecked(solve)(b),
             lambda _, b: solve(b),
         )
-        turn = vectors @ (gaps * (inside + inside.T) / 2)
-    return (values, vectors), (jnp.diagonal(inside), turn + outward)
+        turn = vectors @ turn
+    return (values, vectors), (d_values, turn + outward)

@@ -10,7 +10,7 @@ import abc
 import functools
 import typing
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -68,6 +68,17 @@ class _Diagonalised(Guarded):
 
     def _raw(self, b: Float[Array, "n k"], transposed: bool) -> Float[Array, "n k"]:
         return _solve(self._basis, b)
+
+    def edits(self) -> list[Array]:
+        """An eigenvector of each stored factor must still give its eigenvalue."""
+        arrays, basis = _arrays(cast(Sum, self.op).terms[0]), self._basis
+        triples = zip(arrays, basis.values[0], basis.vectors, strict=True)
+        form = lambda a, w: w @ (a @ w if a.ndim == 2 else a * w)
+        return [
+            jnp.abs(form(a, w[:, -1]) - values[-1]) > 1e-2 * jnp.abs(values).max()
+            for a, values, w in triples
+            if w is not None
+        ]
 
     def _method(self, name: str, vectors: Sequence[Array | None]) -> Method:
         sizes = [w.shape[-1] for w in vectors if w is not None]

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 
 from structops._core.derivatives import constant
+from structops.linalg._numerics.eigenvectors import Ties
 from structops.linalg._protocol.factor import Factor
 from structops.linalg._protocol.plan import DENSE_ROWS, Made, Plan, Rule, Spectrum, of_type
 from structops.linalg._protocol.report import Report
@@ -87,7 +88,7 @@ def _spectrum(view: View, plan: Plan) -> Spectrum | None:
         return None
     if not _is_worth_forming(view, plan):
         return None
-    return low_rank_spectrum(view.op, _outer(view, plan).u)
+    return low_rank_spectrum(view.op, _outer(view, plan).u, Ties(plan.all_vectors, view.op.is_psd))
 
 
 def _cholesky(view: View, plan: Plan) -> Made | None:

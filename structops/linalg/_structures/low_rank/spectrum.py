@@ -10,6 +10,7 @@ from structops._core.arrays import own_settings
 from structops._core.derivatives import clipped_sqrt, constant, reciprocal
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.dense import known_root
+from structops.linalg._numerics.eigenvectors import Ties
 from structops.linalg._numerics.norms import non_finite, rounding_level
 from structops.linalg._protocol.plan import Spectrum
 from structops.linalg._protocol.report import Report, Status, first_failure
@@ -25,7 +26,7 @@ from structops.operators._matrices.low_rank import LowRank
 from structops.operators._recognition.low_rank import Outer
 
 
-def low_rank_spectrum(op: Operator, u: Float[Array, "n r"]) -> Spectrum:
+def low_rank_spectrum(op: Operator, u: Float[Array, "n r"], ties: Ties) -> Spectrum:
     """`op`'s range lies in that of `u`, so after a reflection it is zero but for one corner.
 
     For orthonormal columns `B` with top square `B₁ = O P`, and `Y = B + [O; 0]`, the matrix
@@ -43,7 +44,7 @@ def low_rank_spectrum(op: Operator, u: Float[Array, "n r"]) -> Spectrum:
 
     first = reflection._matmul(eye)
     corner = first.T @ op._matmul(first)
-    values, vectors, report = dense_spectrum((corner + corner.T) / 2, True)
+    values, vectors, report = dense_spectrum((corner + corner.T) / 2, True, ties)
     report = if_symmetric(op, report, u.dtype)
     vectors = Product([reflection, block_diag(vectors, Identity(n - r))])
     return Spectrum(jnp.pad(values, (0, n - r)), vectors, report)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from structops._core.derivatives import clipped_sqrt, constant, reciprocal
 from structops._core.unchecked import unchecked
+from structops.linalg._numerics.eigenvectors import Ties
 from structops.linalg._protocol.compiled import compiled
 from structops.linalg._protocol.plan import Plan
 from structops.linalg._protocol.report import Report, nan_if_failed
@@ -136,13 +137,15 @@ class SegmentVectors(SegmentFunction):
 
 def segment_spectra(op: Blocks) -> tuple[Float[Array, " n"], SegmentVectors, Int[Array, " s"]]:
     """Each segment's ascending eigenvalues in its slots, the vectors, and each segment's status."""
-    declared, dtype = op.is_symmetric, op.dtype
+    declared, dtype, ties = op.is_symmetric, op.dtype, Ties(True, op.is_psd)
 
     def task(tile: Tile, a: Array) -> list[Array]:
         # The padding's eigenvalues lie above Gershgorin's bound, so they come last.
         bound = 2 * jnp.abs(constant(a)).sum(1).max()
         padding = jnp.where(tile.row_mask, 0, jnp.where(bound > 0, bound, 1))
-        values, vectors, report = dense_spectrum((a + jnp.diag(padding)).astype(dtype), declared)
+        values, vectors, report = dense_spectrum(
+            (a + jnp.diag(padding)).astype(dtype), declared, ties
+        )
         return [*(nan_if_failed(x, report.status) for x in (values, vectors._dense())), report[0]]
 
     values, vectors, status = each_matrix(op, task, [], [By.ROW, By.SQUARE, By.SEGMENT])

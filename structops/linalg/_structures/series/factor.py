@@ -63,6 +63,10 @@ class FilterFactor(Guarded):
         memory = n * (d * d + 3 * d + 4) * self.working.itemsize
         return Method(f"Kalman filter, with a state of {d}", n * (16 * d**3 + 60), memory)
 
+    def edits(self) -> list[Array]:
+        """Other times are another matrix, which it serves if their order is the same."""
+        return [self.lanes.gaps(finite(self.line.parts[0].times)) < 0]
+
     def _sums(self) -> tuple[Array, Report]:
         return self.line.sums(jnp.zeros((self.size, 0), self.working))[1:]
 

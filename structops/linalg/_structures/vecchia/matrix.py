@@ -10,12 +10,13 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from structops._core.arrays import as_size, broadcast_batches, promoted, with_batch
-from structops._core.errors import guarded
+from structops._core.errors import check, guarded
 from structops.linalg._numerics.neighbors.conditionals import conditionals
 from structops.linalg._numerics.neighbors.innovations import Innovations
+from structops.linalg._safeguards.verdicts import entries_differ, is_only_declared
 from structops.linalg._structures.vecchia.entries import triangles
 from structops.linalg._structures.vecchia.graph import Neighbors
 from structops.operators._algebra import check_square
@@ -25,11 +26,16 @@ from structops.operators._composites.scaled import Scaled
 from structops.operators._composites.sum import Sum
 from structops.operators._matrices.dense import as_operator
 from structops.operators._matrices.kernel import Kernel
+from structops.operators._spoiling import spoiled_operator
 from structops.operators._structure import Structure
 
 _NO_SAMPLES = (
     "The operator is not positive semidefinite, or is non-finite, so it has no samples. Check the "
     "data and the parameters, add to the diagonal, or use float64."
+)
+_ASYMMETRIC = (
+    "The operator in so.vecchia is not symmetric, so it is no covariance. A kernel must have "
+    "k(a, b) = k(b, a), transposed if it returns a matrix."
 )
 _INDEFINITE = (
     "The operator in so.vecchia is not positive semidefinite, so it has no such approximation. "
@@ -148,6 +154,14 @@ def _color(op: Vecchia, white: Float[Array, "*batch n k"]) -> Float[Array, "*bat
     return broadcast_map(one, op, white, core_ndim=2)
 
 
+@jax.jit
+def _is_asymmetric(op: Operator, indices: Int[Array, "n m"]) -> Bool[Array, ""]:
+    """Each variable is tried with its nearest neighbour, and with its farthest."""
+    rows = jnp.tile(jnp.arange(len(indices), dtype=indices.dtype), 2)
+    columns = jnp.concatenate([indices[:, 0], indices[:, -1]])
+    return entries_differ(op, rows, jnp.where(columns < 0, rows, columns))
+
+
 def _outputs(op: Operator) -> int:
     """How many rows belong to each point, if a term of `op` is a kernel that returns a matrix."""
     if isinstance(op, Scaled | Sum):
@@ -213,9 +227,12 @@ def vecchia(op: Operator | Float[ArrayLike, "*batch n n"], graph: Neighbors) -> 
                 f"op must have cheap entries, as a kernel has, but got a {type(op).__name__} whose "
                 "entries each take a product. If it is small, pass so.psd(op.to_dense())."
             )
-        if outputs == 1:
-            return Vecchia(op, order[0], indices)
-        return Vecchia(op, *_for_each_output(order[0], indices, outputs))
+        found = (
+            (order[0], indices) if outputs == 1 else _for_each_output(order[0], indices, outputs)
+        )
+        if found[1].size and is_only_declared(op):  # Only one triangle of it would be read.
+            op = spoiled_operator(op, check(_is_asymmetric(op, found[1]), _ASYMMETRIC))
+        return Vecchia(op, *found)
 
     order = with_batch(jnp.asarray(graph.order)[..., None, :], batch, 2)
     indices = with_batch(jnp.asarray(graph.indices)[..., : max(n - 1, 0)], batch, 2)

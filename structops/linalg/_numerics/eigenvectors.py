@@ -1,0 +1,107 @@
+"""The derivatives of a symmetric eigendecomposition, where eigenvalues may be repeated.
+
+Eigenvalues that agree to rounding count as one, whose vectors do not turn among themselves. That is
+right for a function of the eigenvalues alone that treats equal ones alike, and for one of whole
+eigenspaces. But a function of both, such as `V f(Λ) Vᵀ`, would lack a term, which no pair of
+tangents can hold. So it gets NaN. Only a primitive's transpose can see that both are used.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Float
+
+from structops._core.arrays import own_settings
+from structops._core.derivatives import reciprocal
+from structops.linalg._numerics.norms import rounding_level
+
+
+class Ties(NamedTuple):
+    """What is known of the use of repeated eigenvalues."""
+
+    whole: bool = False  # All eigenpairs were asked for, and not just a subspace.
+    psd: bool = False  # The matrix stays PSD, so its changes barely couple its least eigenvalues.
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def dense_eigh(ties: Ties, a: Array, values: Array, vectors: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of `a`, with their derivatives."""
+    return values, vectors
+
+
+@dense_eigh.defjvp
+def _dense_eigh_jvp(ties: Ties, primals: Any, tangents: Any) -> Any:
+    (values, vectors), d_a = dense_eigh(ties, *primals), tangents[0]
+    noise = 4 * rounding_level(len(values), values.dtype) * jnp.max(jnp.abs(values))
+    with own_settings():
+        d_values, turn = first_order(values, vectors.T @ ((d_a + d_a.T) / 2) @ vectors, noise, ties)
+        return (values, vectors), (d_values, vectors @ turn)
+
+
+def first_order(
+    values: Float[Array, " n"], change: Float[Array, "n n"], noise: Array, ties: Ties
+) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
+    """How the eigenvalues move and the vectors turn, for a `change` in the vectors' own basis."""
+    gaps, sizes = values[None] - values[:, None], jnp.abs(values)
+    tied = (jnp.abs(gaps) <= noise) & ~jnp.eye(len(values), dtype=bool)
+    if ties.psd:
+        tied &= (sizes > 4 * jnp.finfo(values.dtype).eps ** 0.5 * sizes.max())[None]
+    d_values, within = _within_p.bind(change, tied, whole=ties.whole)
+    return d_values, reciprocal(gaps, noise) * change + within
+
+
+def _stands_out(part: Array, whole: Array, axes: tuple[int, ...]) -> Array:
+    floor = jnp.max(jnp.abs(whole), axes, keepdims=True, initial=0)
+    return jnp.abs(part) > jnp.finfo(part.dtype).eps ** 0.5 * floor
+
+
+def _within(change: Array, tied: Array, *, whole: bool) -> list[Array]:
+    """The diagonal, and the turn within eigenspaces: zero, or NaN where `change` splits one."""
+    splits = tied & _stands_out(change, change, (-2, -1)) & whole
+    within = jnp.where(splits, jnp.nan, 0).astype(change.dtype)
+    return [jnp.diagonal(change, axis1=-2, axis2=-1), within]
+
+
+def _transpose(cotangents: Any, change: Any, tied: Array, *, whole: bool) -> list[Any]:
+    values, turn = cotangents
+    if type(values) is ad.Zero:
+        return [None, None]
+    eye = jnp.broadcast_to(jnp.eye(tied.shape[-1], dtype=values.dtype), tied.shape)
+    found = values[..., None] * eye
+    if type(turn) is ad.Zero:
+        return [found, None]
+    lacks = _stands_out(values[..., None] - values[..., None, :], found, (-2, -1))
+    lacks |= whole & (turn != 0)
+    return [found + jnp.where(tied & lacks, jnp.nan, 0).astype(found.dtype), None]
+
+
+def _jvp(primals: Any, tangents: Any, *, whole: bool) -> Any:
+    bind = lambda change: _within_p.bind(change, primals[1], whole=whole)
+    return bind(primals[0]), bind(ad.instantiate_zeros(tangents[0]))
+
+
+def _batch(args: Any, axes: Any, *, whole: bool) -> Any:
+    size = next(a.shape[axis] for a, axis in zip(args, axes, strict=True) if axis is not None)
+    lead = lambda a, axis: (
+        jax.lax.broadcast(a, (size,)) if axis is None else jnp.moveaxis(a, axis, 0)
+    )
+    leading = map(lead, args, axes)
+    return _within_p.bind(*leading, whole=whole), [0, 0]
+
+
+def _without_last_axis(aval: Any) -> Any:
+    return aval.update(shape=aval.shape[:-1], sharding=aval.sharding.update(spec=jax.P()))
+
+
+_within_p = Primitive("within_eigenspaces")
+_within_p.multiple_results = True
+_within_p.def_impl(_within)
+_within_p.def_abstract_eval(lambda change, tied, whole: [_without_last_axis(change), change])
+mlir.register_lowering(_within_p, mlir.lower_fun(_within))
+ad.primitive_jvps[_within_p] = _jvp
+ad.primitive_transposes[_within_p] = _transpose
+batching.primitive_batchers[_within_p] = _batch
