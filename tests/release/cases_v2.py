@@ -155,4 +155,190 @@ NEW = {
     "inv-vecchia": inv(near),
     "inv-long-series": inv(long_series),
 }
-CASES = v1.CHANGING | NEW
+
+
+# Every route, with each thing that can be made of it.
+
+
+def summed_series(v):
+    t, s = np.arange(300, dtype=np.float32) / 4, v.number()
+    op = so.Kernel(kernels.Matern32(), t) + so.Kernel(kernels.Matern12(), t)
+    return op.add_diagonal(s), noisy(v1.matern32(v1.distances(t)) + np.exp(-v1.distances(t)), s)
+
+
+def sloping_series(v):
+    t, s = np.arange(300, dtype=np.float32) / 4, v.number()
+    op = so.Kernel(kernels.Matern32() + kernels.Linear(1e-4), t).add_diagonal(s)
+    return op, noisy(v1.matern32(v1.distances(t)) + 1e-4 * np.outer(t, t), s)
+
+
+def two_sided(v):
+    """Its two factors are separate arrays, so its root keeps eigenvectors."""
+    u, s = np.sign(v.normal(260, 1)) / 8, v.number()
+    return so.psd(so.LowRank(u, 2 * u)).add_diagonal(s), noisy(2 * u @ u.T, s)
+
+
+def closed_over(v):
+    op, matrix = v1.diagonal(v)
+    return so.Function(so.factorize(op).solve, (3, 3)), np.linalg.inv(matrix)
+
+
+def thin_and_blocks(v):
+    u, (op, a) = np.sign(v.normal(72, 1)) / 4, v1.definite(v)
+    return so.LowRank(u) + so.kron(so.Identity(24), op), u @ u.T + np.kron(np.eye(24), a)
+
+
+def kernel_of(n):
+    return lambda v: v1.kernel(v, n)
+
+
+def twice(part):
+    return of(lambda a: 2 * a, None, part)
+
+
+def mapped(make, eager, part):
+    """What `make` gives under `jax.vmap`, for the matrix and for twice the matrix."""
+    scales = np.float32([1, 2])
+    lazy = lambda op: jax.vmap(lambda s: make(s * op))(scales)
+    return of(lazy, lambda a: eager(scales[:, None, None] * a), part)
+
+
+PARTS = {
+    "dense": v1.kernel,
+    "woodbury": v1.thin,
+    "woodbury-vector": lambda v: v1.thin(v, (66,)),
+    "woodbury-blocks": thin_and_blocks,
+    "linear": v1.linear,
+    "kron": v1.kron,
+    "shifted-kron": v1.plus_noise(v1.kron),
+    "task-noise": v1.task_noise,
+    "grid": v1.grid,
+    "band": band,
+    "effects": effects,
+    "long-series": long_series,
+    "trend": trend,
+    "scaled-series": twice(long_series),
+    "summed-series": summed_series,
+    "vecchia": near,
+    "ragged-blocks": v1.ragged_blocks,
+    "ragged-series": ragged_series,
+    "block-diag": v1.block_diag,
+    "padded": of(so.block_diag, v1.blocks, *map(kernel_of, range(2, 9))),
+    "mapped": v1.mapped,
+    "stack": v1.mixed,
+    "repeat": v1.repeat,
+    "rule-operator": v1.exchangeable,
+    "rule-module": v1.weights,
+    "conditional": conditional,
+}
+MAKERS = {"factorize": factorize, "inv": inv, "sqrt": v1.sqrt, "cholesky": cholesky}
+# Their roots are dense matrices of some hundred rows, whose leaves are those of any `so.Dense`.
+LARGE = "task-noise grid effects long-series trend scaled-series summed-series".split()
+SKIPPED = {f"{maker}-{name}" for maker in ("sqrt", "cholesky") for name in LARGE}
+GMRES = so.GMRES(restart=3)
+ROUTES = {
+    f"{maker}-{name}": make(part)
+    for name, part in PARTS.items()
+    for maker, make in MAKERS.items()
+    if f"{maker}-{name}" not in SKIPPED
+} | {
+    "factorize-lu": factorize(v1.dense),
+    "factorize-sparse": factorize(v1.sparse),
+    "factorize-gmres": factorize(v1.function, solver=GMRES),
+    "factorize-cg-keyed-stack": v1.keyed(v1.mixed),
+    "factorize-cg-neighbours-keyed": factorize(pairs, solver=so.CG(), key=jax.random.PRNGKey(3)),
+    "factorize-vmap": mapped(so.factorize, lambda a: a, v1.thin),
+    "inv-lu": inv(v1.dense),
+    "inv-lu-transposed": v1.transposed(inv(v1.toeplitz)),
+    "inv-gmres": inv(v1.function, solver=GMRES),
+    "inv-cg": inv(v1.kernel, solver=v1.CG),
+    "inv-cg-neighbours": inv(pairs, solver=so.CG()),
+    "inv-vmap": mapped(so.inv, np.linalg.inv, v1.thin),
+    "factorize-sloping-series": factorize(sloping_series),
+    "inv-sloping-series": inv(sloping_series),
+    "factorize-vecchia-noise": factorize(v1.plus_noise(near)),
+    "factorize-inv-vecchia": factorize(inv(near)),
+    "factorize-by-segment": factorize(v1.plus_noise(by_segment(so.inv, np.linalg.inv))),
+    "closed-over": closed_over,
+    "sqrt-two-sided": v1.sqrt(two_sided),
+    "sqrt-vmap": mapped(so.sqrt, v1.symmetric_root, v1.linear),
+    "sqrt-cg-series": v1.sqrt(long_series, solver=v1.CG),
+    "sqrt-by-segment": by_segment(so.sqrt, v1.symmetric_root),
+}
+
+
+# Posteriors. Each case gives one, beside new points and the mean and the variance there.
+
+
+def line(p):
+    return 0.5 * jnp.sum(p)
+
+
+def formula(a, b, slope=0.0, smooth=1.0):
+    a, b = (np.float64(p).reshape(len(p), -1) for p in (a, b))
+    return smooth * v1.matern32(v1.distances(a, b)) + slope * a @ b.T
+
+
+def predicted(x, y, noise, new, **terms):
+    mean = lambda p: 0.5 * p.reshape(len(p), -1).sum(1)
+    cross = formula(x, new, **terms)
+    weights = np.linalg.solve(noisy(formula(x, x, **terms), noise), cross)
+    variance = np.diag(formula(new, new, **terms) - cross.T @ weights)
+    return mean(new) + (y - mean(x)) @ weights, variance
+
+
+def posterior(shape, k=kernels.Matern32, masked=False, graph=False, solver=None, **terms):
+    def case(v):
+        x, new = np.round(v.normal(*shape), 1), v.normal(3, *shape[1:])
+        y, s = np.round(v.normal(len(x)), 1), v.number()
+        seen = np.arange(len(x)) % 3 >= masked
+        with jax.ensure_compile_time_eval():
+            near = so.neighbors(np.arange(len(x) * 1.0), len(x) - 1) if graph else None
+        gp = so.GaussianProcess(k(), x, s, line, seen if masked else None, near, solver)
+        return gp.condition(y), (new, *predicted(x[seen], y[seen], s, new, **terms))
+
+    return case
+
+
+def posterior_batch(v):
+    x, y, new, s = v.normal(2, 4, 2), v.normal(3, 2, 4), v.normal(3, 2), v.number()
+    means, variances = zip(*(predicted(x[i], y[:, i], s, new) for i in range(2)), strict=True)
+    expected = np.stack(means, 1), np.broadcast_to(variances, (3, 2, 3))
+    return so.GaussianProcess(kernels.Matern32(), x, s, line).condition(y), (new, *expected)
+
+
+def posterior_ragged(*lengths):
+    def case(v):
+        x, y = ([np.round(v.normal(n), 1) for n in lengths] for _ in range(2))
+        new, s = [v.normal(2) for _ in lengths], v.number()
+        expected = np.hstack([predicted(a, b, s, c) for a, b, c in zip(x, y, new, strict=True)])
+        gp = so.GaussianProcess(kernels.Matern32(), so.Ragged.from_list(x), s, line)
+        return gp.condition(so.Ragged.from_list(y)), (new, *expected)
+
+    return case
+
+
+with_line = lambda: kernels.Matern32() + kernels.Linear(0.1)
+POSTERIORS = {
+    "posterior-dense": posterior((5, 2)),
+    "posterior-masked": posterior((5, 2), masked=True),
+    "posterior-cg": posterior((5, 2), solver=v1.CG),
+    "posterior-graph": posterior((5, 2), graph=True),
+    "posterior-low-rank": posterior((70, 2), kernels.Linear, slope=1.0, smooth=0.0),
+    "posterior-series": posterior((300,)),
+    "posterior-series-masked": posterior((300,), masked=True),
+    "posterior-trend": posterior((300,), with_line, slope=0.1),
+    "posterior-batch": posterior_batch,
+    "posterior-ragged": posterior_ragged(3, 2),
+    "posterior-ragged-series": posterior_ragged(100, 200),
+}
+
+
+def vast(v, n=24_000):
+    """Too large for a dense fallback, so its factor keeps a key. It is `s` plus 1 / 4,096."""
+    s = v.number()
+    op = so.LowRank(np.full((n, 1), 1 / 64, np.float32)).add_diagonal(s)
+    return so.factorize(op, key=jax.random.PRNGKey(v.rng.randint(1000))), s
+
+
+CASES = ROUTES | v1.CHANGING | NEW | POSTERIORS | {"vast": vast}
