@@ -3,7 +3,7 @@
 from structops import data, gp, interop, kernels, linalg, ragged, stochastic, testing
 from structops._core.unchecked import unchecked
 from structops._plot import plot
-from structops._storage.load import load
+from structops._storage.files import load, save
 from structops.gp import GaussianProcess
 from structops.linalg import (
     CG,
@@ -47,6 +47,8 @@ from structops.operators import (
 )
 from structops.ragged import Ragged
 
+__version__ = "0.3.0"
+
 __all__ = [
     "CG",
     "GMRES",
@@ -88,6 +90,7 @@ __all__ = [
     "psd",
     "ragged",
     "repeat",
+    "save",
     "shard",
     "solve",
     "sqrt",

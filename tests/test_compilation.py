@@ -11,11 +11,12 @@ import pytest
 
 import structops as so
 from structops import kernels, ragged
-from tests.release.signatures import MACHINERY
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 N = 6
+# Special methods that Python and Equinox call on a class's behalf, and no program does.
+MACHINERY = {"__new__", "__init__", "__init_subclass__", "__check_init__", "__reduce__"}
 
 EXEMPT = {
     "data": "a namespace: the loader computes on the host",
@@ -25,6 +26,7 @@ EXEMPT = {
     "testing": "a namespace of checks for tests",
     "plot": "it draws on the host what `to_dense` and indexing give",
     "load": "it reads a file on the host",
+    "save": "it writes a file on the host",
     **dict.fromkeys(["kernels", "ragged"], "a namespace whose names are covered one by one"),
     "linalg": "a namespace of the functions that are covered here, and of their results' types",
     "Operator": "abstract: its methods are covered one by one",

@@ -21,7 +21,7 @@ ALLOWED = {
     "gp": {"gp", "linalg", *OPERATORS},
     "data": {"data", "ragged"},
     "interop": {"interop", "_storage", "linalg", *OPERATORS},
-    "_storage": {"_storage", "linalg", *OPERATORS},
+    "_storage": {"_storage", "gp", "linalg", *OPERATORS},
     "testing.py": {"linalg", *OPERATORS},
     "_plot.py": OPERATORS,
 }

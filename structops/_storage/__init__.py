@@ -1,1 +1,1 @@
-"""Reading saved pytrees, and migrating those that an earlier release wrote."""
+"""Saving and loading pytrees. A file holds what the user gave, and the rest is made again."""

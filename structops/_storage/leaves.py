@@ -1,9 +1,6 @@
-"""One leaf at a time: the arrays of a file, and whether each fits a leaf of the skeleton."""
+"""One leaf at a time: whether a saved array fits a leaf of the skeleton, and its value there."""
 
-import os
-import pathlib
-import warnings
-from typing import IO, Any
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,31 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from structops._core.arrays import weakly_typed
+from structops._core.narrowing import check_narrowing, warn
 
-File = str | os.PathLike[str] | IO[bytes]
-
-
-def read_arrays(file: File) -> list[np.ndarray]:
-    """Every array from the file's position to its end."""
-    if isinstance(file, str | os.PathLike):
-        path = pathlib.Path(file)
-        with open(path if path.suffix else path.with_suffix(".eqx"), "rb") as opened:
-            return read_arrays(opened)
-    if not (hasattr(file, "read") and hasattr(file, "seek")):
-        raise TypeError(f"file must be a path or a binary file, but got {type(file).__name__}.")
-    if not isinstance(file.read(0), bytes):
-        raise TypeError('file must be opened in binary mode, "rb", but got a text file.')
-    arrays: list[np.ndarray] = []
-    while file.read(1):
-        file.seek(-1, os.SEEK_CUR)
-        try:
-            arrays.append(np.lib.format.read_array(file, allow_pickle=False))
-        except ValueError as error:
-            raise ValueError(
-                f"file is cut short, or is not from eqx.tree_serialise_leaves: what follows its "
-                f"first {len(arrays)} arrays is not a whole array."
-            ) from error
-    return arrays
+# Numbers far from zero are lost if rounding moves them by this much, and by this share of their
+# range. Smaller ones keep four decimals, and those of a wide range keep five digits of it.
+_MOVE, _SHARE = 1e-4, 1e-5
+_X64 = 'call jax.config.update("jax_enable_x64", True) before like is built'
 
 
 def is_stored(leaf: Any) -> bool:
@@ -70,31 +48,27 @@ def fits(array: np.ndarray, leaf: Any) -> bool:
     shape, dtype = stored_type(leaf)
     if array.shape != shape:
         return False
-    if array.dtype.kind == "V":  # NumPy saves bfloat16 and its like as plain bytes.
+    if _is_bytes(array):  # NumPy saves bfloat16 and its like as plain bytes.
         return dtype.kind == "V" and array.dtype.itemsize == dtype.itemsize
-    if array.dtype.kind != dtype.kind:
-        return False
     if array.dtype == dtype:
         return True
+    if array.dtype.kind != dtype.kind or dtype.kind not in "iufc":
+        return False
     if dtype.kind in "iu":
         return np.array_equal(array.astype(dtype), array)
     is_jax = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
     return _is_weak(leaf) or (is_jax and jax.dtypes.canonicalize_dtype(array.dtype) == dtype)
 
 
-def convert(array: np.ndarray, leaf: Any) -> Any:
-    """An array that fits `leaf`, as a value of `leaf`'s type."""
+def convert(array: np.ndarray, leaf: Any, name: str, points: bool = False) -> Any:
+    """An array that fits `leaf`, as a value of `leaf`'s type. `points` are those of a kernel."""
     dtype = stored_type(leaf)[1]
-    if array.dtype.kind == "V":
+    if _is_bytes(array):
         array = array.view(dtype)
     elif array.dtype != dtype:
-        saved, array = array, array.astype(dtype)
-        if not _is_weak(leaf) and not np.array_equal(saved, array, equal_nan=True):
-            warnings.warn(
-                f"file holds {saved.dtype} arrays, which were rounded to {dtype}. To keep them, "
-                'call jax.config.update("jax_enable_x64", True) before like is built.',
-                stacklevel=1,
-            )
+        if isinstance(array, np.ndarray) and not np.can_cast(array.dtype, dtype):
+            _check_rounding(array, leaf, name, points)
+        array = array.astype(dtype)
     if isinstance(leaf, np.ndarray):
         return array
     if not isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
@@ -105,6 +79,41 @@ def convert(array: np.ndarray, leaf: Any) -> Any:
         sharding.mesh, jax.sharding.Mesh
     )
     return jax.device_put(value, sharding) if is_spread else value
+
+
+def _check_rounding(saved: np.ndarray, leaf: Any, name: str, points: bool) -> None:
+    """Refuse floats that `leaf`'s type can't hold. Rounding that leaves their meaning may pass."""
+    dtype = stored_type(leaf)[1]
+    if dtype.kind not in "fc":
+        return
+    with np.errstate(all="ignore"):
+        narrow = saved.astype(dtype)
+    if np.array_equal(saved, narrow, equal_nan=True):
+        return
+    is_finite, limits = np.isfinite(saved), np.finfo(dtype)
+    size = np.abs(saved[is_finite]).max(initial=0)
+    if not np.isfinite(narrow[is_finite]).all() or size < limits.tiny:
+        raise ValueError(
+            f"{name} was saved as {saved.dtype} and reaches {size:.3g}, out of the range of "
+            f"{dtype}. To load it, {_X64}."
+        )
+    if dtype.kind == "f" and (
+        _moves_far(saved, narrow) or check_narrowing(saved, name, dtype, points=points)
+    ):
+        raise ValueError(
+            f"{name} was saved as {saved.dtype}, and its values are too close for {dtype}, which "
+            f"would lose their differences. To load it, {_X64}."
+        )
+    if not _is_weak(leaf):
+        warn(f"Saved {saved.dtype} arrays were rounded to {dtype}. To keep every digit, {_X64}.")
+
+
+def _moves_far(saved: np.ndarray, narrow: np.ndarray) -> bool:
+    """Whether a column has an offset that takes the digits of its differences, as dates do."""
+    shape = -1, saved.shape[-1] if saved.ndim > 1 else 1
+    columns = np.ma.masked_invalid(saved.reshape(shape))
+    moves, spans = abs(columns - narrow.reshape(shape)).max(axis=0), columns.ptp(axis=0)
+    return bool(np.ma.filled((spans > 0) & (moves > _MOVE) & (moves > _SHARE * spans), False).any())
 
 
 def with_type_of(value: jax.Array, leaf: Any) -> jax.Array:
@@ -128,6 +137,10 @@ def kept(leaf: Any, what: str) -> Any:
             "without eval_shape."
         )
     return leaf
+
+
+def _is_bytes(array: np.ndarray) -> bool:
+    return array.dtype.type is np.void and array.dtype.names is None
 
 
 def _strong(value: jax.Array, leaf: Any) -> jax.Array:

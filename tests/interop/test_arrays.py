@@ -55,6 +55,10 @@ def by_orbax(arrays, target, folder):
         return checkpointer.restore(folder / "checkpoint", target)
 
 
+def by_orbax_alone(arrays, target, folder):
+    return by_orbax(jax.device_get(arrays), None, folder)
+
+
 def assert_same(found, expected):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
@@ -65,7 +69,7 @@ def assert_same(found, expected):
 full = lambda value: pytest.param(value, marks=pytest.mark.full)
 
 
-@pytest.mark.parametrize("store", [by_numpy, full(by_flax), full(by_orbax)])
+@pytest.mark.parametrize("store", [by_numpy, full(by_flax), full(by_orbax), full(by_orbax_alone)])
 @pytest.mark.parametrize("build", [parts, full(factorised), full(lambda _: so.Identity(3))])
 def test_a_round_trip_keeps_values_and_types(build, store, tmp_path, x64):
     saved, like = build(1), build(2)
@@ -96,6 +100,34 @@ def test_a_dict_of_parameters_can_be_trained():
     (name,) = (name for name in arrays if arrays[name].dtype == np.float32)
     loss = lambda d: from_arrays(like, arrays | {name: d}).trace() ** 2
     assert jax.jit(jax.grad(loss))(arrays[name]).tolist() == [12, 12]
+
+
+def test_edited_arrays_load_into_a_function():
+    build = lambda w: so.Kernel(lambda a, b: w * a * b, jnp.arange(3.0))
+    arrays = to_arrays(build(jnp.float32(2)))
+    loaded = from_arrays(build(jnp.float32(1)), arrays | {"k.arrays.0": np.float32(5)})
+    assert loaded.diagonal().tolist() == [0, 5, 20]
+
+
+def test_a_plain_pytree_is_only_its_arrays():
+    assert list(to_arrays({"w": jnp.ones(2), "step": 1})) == ["step", "w"]
+
+
+def test_an_array_that_a_library_cast_is_refused():
+    build = lambda w: {"op": so.Identity(2), "w": w}
+    arrays = to_arrays(build(jnp.array([1.7, 2.2])))
+    with pytest.raises(ValueError, match=r"saved as float32, but is int32.*without a target"):
+        from_arrays(build(jnp.arange(2)), arrays | {"w": np.int32([1, 2])})
+
+
+def test_a_dict_of_version_2_loads_without_its_factor():
+    """It had no header, and an array for each leaf of a factor."""
+    arrays = {name: a for name, a in to_arrays(keyed(1)).items() if not name.startswith("__")}
+    arrays["_factor.key"] = arrays.pop("_factor.0.key")
+    arrays |= {"_factor._marker": np.int32([0]), "_factor.preconditioner.w": np.ones((3, 12), "f")}
+    assert_same(from_arrays(keyed(2), arrays), keyed(1))
+    with pytest.raises(ValueError, match=r"has '_op\.other' besides"):
+        from_arrays(keyed(2), arrays | {"_op.other": np.ones(1)})
 
 
 def test_what_does_not_fit_is_named():

@@ -233,7 +233,7 @@ PARTS = {
 }
 MAKERS = {"factorize": factorize, "inv": inv, "sqrt": v1.sqrt, "cholesky": cholesky}
 # Their roots are dense matrices of some hundred rows, whose leaves are those of any `so.Dense`.
-LARGE = "task-noise grid effects long-series trend scaled-series summed-series".split()
+LARGE = ["task-noise", "grid", "effects", "long-series", "trend", "scaled-series", "summed-series"]
 SKIPPED = {f"{maker}-{name}" for maker in ("sqrt", "cholesky") for name in LARGE}
 GMRES = so.GMRES(restart=3)
 ROUTES = {

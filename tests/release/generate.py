@@ -19,16 +19,19 @@ if __name__ == "__main__":
     # The cases are those beside this script, and not the release's own tests.
     sys.modules["tests"] = types.ModuleType("tests")
     sys.modules["tests"].__path__ = [str(HERE.parent)]
+    import structops as so
     from tests.release.cases import SAVED, Values
 
     version = sys.argv[1]
     module = "cases" if version == "v1" else f"cases_{version}"
     cases = importlib.import_module(f"tests.release.{module}").CASES
+    is_bare = version in ("v1", "v2")
+    save, suffix = (eqx.tree_serialise_leaves, "eqx") if is_bare else (so.save, "npz")
     jax.config.update("jax_disable_most_optimizations", True)
     with zipfile.ZipFile(HERE / version / "saved.zip", "a") as archive:
         for name, case in cases.items():
-            if f"{name}.eqx" not in archive.namelist():
+            if f"{name}.{suffix}" not in archive.namelist():
                 file = io.BytesIO()
-                eqx.tree_serialise_leaves(file, case(Values(SAVED))[0])
-                entry = zipfile.ZipInfo(f"{name}.eqx")
+                save(file, case(Values(SAVED))[0])
+                entry = zipfile.ZipInfo(f"{name}.{suffix}")
                 archive.writestr(entry, file.getvalue(), zipfile.ZIP_DEFLATED, compresslevel=9)

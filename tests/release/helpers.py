@@ -7,12 +7,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import structops as so
-from tests.release import cases, cases_v2
+from tests.release import cases, cases_v2, cases_v3
 from tests.release.cases import OTHER, SAVED, Model, Values
 
-CASES = cases.CASES | cases_v2.NEW
+CASES = {"v1": cases.CASES, "v2": cases_v2.CASES, "v3": cases_v3.CASES}
+LATE = "hidden-arrays", "v1"  # Its skeleton gives the arrays that the file lacks.
+# Without this many of its last arrays, each is a file that version 1 could have written.
+WHOLE = {("vast", "v2", 1), ("factorize-rule-module", "v2", 2), ("inv-rule-module", "v2", 2)}
 
 
 def archive_of(version):
@@ -21,7 +25,7 @@ def archive_of(version):
 
 def released(name, version="v1"):
     with archive_of(version) as archive:
-        return io.BytesIO(archive.read(f"{name}.eqx"))
+        return io.BytesIO(archive.read(f"{name}.{'npz' if version == 'v3' else 'eqx'}"))
 
 
 def is_iterative(name):
@@ -35,6 +39,13 @@ def saved(tree, **options):
     return file
 
 
+def written(tree):
+    file = io.BytesIO()
+    so.save(file, tree)
+    file.seek(0)
+    return file
+
+
 def arrays_of(file):
     found = []
     while file.tell() < len(file.getvalue()):
@@ -43,12 +54,12 @@ def arrays_of(file):
 
 
 @functools.cache
-def traced(name):
+def traced(name, version="v1"):
     """A case's abstract skeleton, and what NumPy expects of its file. Nothing is compiled."""
     expected = []
 
     def build():
-        tree, matrix = CASES[name](Values(SAVED))
+        tree, matrix = CASES[version][name](Values(SAVED))
         expected.append(matrix)
         return tree
 
@@ -57,7 +68,7 @@ def traced(name):
 
 def built(name):
     """A skeleton from other values than the file's."""
-    return CASES[name](Values(OTHER))[0]
+    return CASES["v1"][name](Values(OTHER))[0]
 
 
 def filled(like):
@@ -86,6 +97,13 @@ def assert_matches(loaded, expected, exact=True):
         np.testing.assert_equal(loaded.before, expected.before)
         np.testing.assert_equal(jax.tree.map(np.asarray, loaded.after), expected.after)
         return
+    if isinstance(loaded, so.gp.Posterior):
+        new, *moments = expected
+        new = so.Ragged.from_list(new) if isinstance(new, list) else new
+        for found, value in zip((loaded.mean(new), loaded.variance(new)), moments, strict=True):
+            found = found.values if isinstance(found, so.Ragged) else found
+            np.testing.assert_allclose(found, value, rtol=1e-3, atol=1e-4)
+        return
     b = np.random.default_rng(0).normal(size=(expected.shape[-1], 2)).astype(np.float32)
     if isinstance(loaded, so.Operator):
         wanted = [expected @ b]
@@ -96,10 +114,23 @@ def assert_matches(loaded, expected, exact=True):
         np.testing.assert_allclose(found, value, rtol=0, atol=5e-5 * np.abs(value).max())
 
 
-def assert_loads_unchanged(name, version):
-    """Equinox reads the same leaves as `so.load`, and they give the saved matrix."""
-    like, expected = traced(name)
-    loaded = so.load(released(name, version), filled(like))
-    plain = eqx.tree_deserialise_leaves(released(name, version), filled(like))
-    np.testing.assert_equal(*(list(map(np.asarray, jax.tree.leaves(t))) for t in (loaded, plain)))
+def assert_loads(name, version):
+    """A released file gives the saved model, in the skeleton's structure."""
+    abstract, expected = traced(name, version)
+    like = built(name) if (name, version) == LATE else filled(abstract)
+    loaded = so.load(released(name, version), like)
+    if not (version == "v1" and name.startswith(("sqrt", "model"))):  # A dense root stays one.
+        assert jax.tree.structure(loaded) == jax.tree.structure(like)
     assert_matches(loaded, expected, exact=not is_iterative(name))
+
+
+def assert_only_the_whole_fits(name, version):
+    """The skeleton takes all of a file's arrays, no more and no fewer. Nothing is compiled."""
+    like = built(name) if (name, version) == LATE else filled(traced(name, version)[0])
+    arrays = arrays_of(released(name, version))
+    with pytest.raises(ValueError, match=f"left over: like takes {len(arrays)},"):
+        so.load(saved([*arrays, np.float32(1)]), like)
+    for count in range(max(len(arrays) - 8, 0), len(arrays)):
+        if (name, version, len(arrays) - count) not in WHOLE:
+            with pytest.raises(ValueError, match="cut short"):
+                so.load(saved(arrays[:count]), like)

@@ -1,4 +1,4 @@
-"""`so.load`: types, keys, migrations that need no change of release, and files that do not fit."""
+"""`so.load` of bare leaves: types, keys, factors of other methods, and files that don't fit."""
 
 import io
 
@@ -10,7 +10,6 @@ import pytest
 
 import structops as so
 from structops._core.closure import Hoisted
-from structops.linalg._spectral.root import SpectralRoot
 from tests.release import cases
 from tests.release.cases import OTHER, Values
 from tests.release.helpers import arrays_of, assert_matches, filled, released, saved, traced
@@ -62,7 +61,7 @@ def test_leaves_of_every_type():
 
 def test_rounding_to_32_bits_warns():
     with pytest.warns(UserWarning, match="jax_enable_x64"):
-        so.load(saved(np.array([2459000.51])), jnp.zeros(1))
+        assert so.load(saved(np.array([0.1, 0.3])), jnp.zeros(2))[0] == np.float32(0.1)
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
@@ -128,7 +127,7 @@ def test_derived_leaves_are_made_again(name):
 
 
 def lazy_root(op):
-    return SpectralRoot(op, jnp.ones(len(op)), so.Identity(len(op)))
+    return so.sqrt(op, solver=cases.CG)
 
 
 @pytest.mark.parametrize(
@@ -204,6 +203,28 @@ def test_segments_must_keep_within_the_skeletons_bound():
     build = lambda *lengths: so.Ragged.from_list([np.ones(n, np.float32) for n in lengths])
     with pytest.raises(ValueError, match="max_length of at least 3"):
         so.load(saved(build(3, 1)), build(2, 2))
+
+
+def test_positions_must_keep_within_the_skeletons_shape():
+    with pytest.raises(ValueError, match=r"shape of at least \(1, 3\)"):
+        so.load(saved(so.Sparse([1.0], [0], [2], (2, 3))), so.Sparse([1.0], [0], [0], (2, 2)))
+
+
+def test_derived_arrays_are_never_trusted():
+    build = lambda d: so.factorize(so.psd(jnp.diag(jnp.array(d))))
+    stale = jax.tree.leaves(build([4.0, 9.0]))
+    given = jax.tree.leaves(so.psd(jnp.diag(jnp.array([2.0, 5.0]))))
+    loaded = so.load(saved([given, stale[len(given) :]]), build([1.0, 1.0]))
+    np.testing.assert_allclose(loaded.solve(jnp.ones(2)), [0.5, 0.2], 1e-6)
+
+
+def test_parts_of_one_kind_in_a_row_are_told_apart():
+    names = ["factorize-woodbury", "factorize-cg", "factorize-woodbury", "inv-cg"]
+    file = io.BytesIO(b"".join(released(name, "v2").read() for name in names))
+    like = [traced(name, "v2")[0] for name in names]
+    like[1] = skeleton(cases.factorize(cases.kernel))
+    for name, part in zip(names, so.load(file, like), strict=True):
+        assert_matches(part, traced(name, "v2")[1], exact=False)
 
 
 def test_a_traced_skeleton_is_refused():

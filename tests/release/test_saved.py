@@ -6,20 +6,13 @@ import numpy as np
 import pytest
 
 import structops as so
-from structops._storage import derived, matching
-from structops._storage.version1 import Version1
 from tests.release.cases import CASES, CHANGING, SAVED, STABLE, Values, formulas, ragged_batches
 from tests.release.helpers import (
     archive_of,
-    arrays_of,
-    assert_loads_unchanged,
-    assert_matches,
+    assert_loads,
+    assert_only_the_whole_fits,
     built,
-    filled,
-    is_iterative,
     released,
-    saved,
-    traced,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -30,30 +23,21 @@ def test_every_file_has_a_case():
         assert sorted(archive.namelist()) == sorted(f"{name}.eqx" for name in CASES)
 
 
-@pytest.mark.parametrize("name", STABLE)
-def test_unchanged_leaves_load_by_equinox_too(name):
-    assert_loads_unchanged(name, "v1")
-
-
-# Making a factor again is mostly compiling, so `make test` does it for one case of each kind. It
-# still matches every file against its skeleton, in the last two tests.
+# Making a factor again is mostly compiling, so `make test` does it for one case of each kind.
 QUICK = {
+    *(name for name in STABLE if not name.startswith(("factorize", "inv", "sqrt"))),
     *("hidden-arrays", "factorize-cg-keyed", "factorize-woodbury", "factorize-rule-module"),
-    *("factorize-inducing", "inv-inducing", "sqrt-inducing", "sqrt-linear-stack"),
+    *("inv-inducing", "inv-lu-transposed", "sqrt-inducing", "sqrt-linear-stack"),
     *("sqrt-ragged-noise", "sqrt-shifted-kron"),
 }
+slower = pytest.mark.full(optimized=False)
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.full) for n in CHANGING]
+    "name", [n if n in QUICK else pytest.param(n, marks=slower) for n in STABLE | CHANGING]
 )
-def test_changing_leaves_are_migrated(name):
-    like, expected = traced(name)
-    like = built(name) if name == "hidden-arrays" else filled(like)
-    loaded = so.load(released(name), like)
-    if not name.startswith(("sqrt", "model")):  # A dense root stays one.
-        assert jax.tree.structure(loaded) == jax.tree.structure(like)
-    assert_matches(loaded, expected, exact=not is_iterative(name))
+def test_a_file_loads(name):
+    assert_loads(name, "v1")
 
 
 @pytest.mark.parametrize("load", [so.load, eqx.tree_deserialise_leaves])
@@ -71,31 +55,7 @@ def test_ragged(load):
     np.testing.assert_equal([r.to_list() for r in loaded], ragged_batches(Values(SAVED))[1])
 
 
-@pytest.mark.full(optimized=False)
-@pytest.mark.parametrize("name", [*STABLE, *CHANGING])
+@slower
+@pytest.mark.parametrize("name", STABLE | CHANGING)
 def test_a_file_that_is_cut_short_or_too_long_raises(name):
-    like, arrays = filled(traced(name)[0]), arrays_of(released(name))
-    for count in range(max(len(arrays) - 8, 0), len(arrays)):
-        with pytest.raises(ValueError, match=r"cut short|does not fit"):
-            so.load(saved(arrays[:count]), like)
-    with pytest.raises(ValueError, match=r"left over|does not fit"):
-        so.load(saved([*arrays, np.float32(1)]), like)
-
-
-@pytest.mark.parametrize(
-    "name", [n for n in CASES if n.startswith(("fact", "inv", "sqrt", "model"))]
-)
-def test_every_factor_of_version_1_can_be_skipped(name, monkeypatch):
-    """So any of them may change. Here none of today's derived leaves fits."""
-    read = matching.Reader._with_derived
-
-    def only_skipping(reader, owner, at, path):
-        children, _ = matching._one_level(owner, path)
-        starts = reader._in_turn(children[: derived.count_given(owner)], at, list)
-        old = Version1(reader.arrays, lambda part, i: set(reader.read(part, i, path)), owner)
-        ends = old.derived(set(starts))
-        return {end: r for end, r in read(reader, owner, at, path).items() if end in ends}
-
-    monkeypatch.setattr(matching.Reader, "_with_derived", only_skipping)
-    arrays = arrays_of(released(name))
-    assert len(arrays) in matching.Reader(arrays, False).read(traced(name)[0], 0, "like")
+    assert_only_the_whole_fits(name, "v1")

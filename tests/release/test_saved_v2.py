@@ -1,12 +1,22 @@
-"""Every file that version 2 saved loads, and gives the matrix that was saved."""
+"""Every file that version 2 saved loads, and gives the model that was saved."""
 
+import numpy as np
 import pytest
 
+import structops as so
 from tests.release.cases_v2 import CASES
-from tests.release.helpers import archive_of, assert_loads_unchanged
+from tests.release.helpers import (
+    archive_of,
+    assert_loads,
+    assert_only_the_whole_fits,
+    filled,
+    released,
+    traced,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 QUICK = {"oscillator", "fields", "outputs", "entries", "band", "factorize-band", "inv-vecchia"}
+QUICK |= {"posterior-dense"}
 slower = pytest.mark.full(optimized=False)
 
 
@@ -16,7 +26,21 @@ def test_every_file_has_a_case():
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in QUICK else pytest.param(n, marks=slower) for n in CASES]
+    "name", [n if n in QUICK else pytest.param(n, marks=slower) for n in CASES if n != "vast"]
 )
-def test_unchanged_leaves_load_by_equinox_too(name):
-    assert_loads_unchanged(name, "v2")
+def test_a_file_loads(name):
+    assert_loads(name, "v2")
+
+
+@slower
+def test_a_factor_with_an_iterative_fallback_loads():
+    like, s = traced("vast", "v2")
+    loaded, n = so.load(released("vast", "v2"), filled(like)), 24_000
+    np.testing.assert_allclose(loaded.solve(np.ones(n, np.float32)), 1 / (s + n / 4096), 1e-4)
+    np.testing.assert_allclose(loaded.logdet(), (n - 1) * np.log(s) + np.log(s + n / 4096), 1e-4)
+
+
+@slower
+@pytest.mark.parametrize("name", CASES)
+def test_a_file_that_is_cut_short_or_too_long_raises(name):
+    assert_only_the_whole_fits(name, "v2")
