@@ -1,5 +1,6 @@
 """One leaf at a time: whether a saved array fits a leaf of the skeleton, and its value there."""
 
+import warnings
 from typing import Any
 
 import equinox as eqx
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from structops._core.arrays import weakly_typed
-from structops._core.narrowing import check_narrowing, warn
+from structops._core.narrowing import check_narrowing
 
 # Numbers far from zero are lost if rounding moves them by this much, and by this share of their
 # range. Smaller ones keep four decimals, and those of a wide range keep five digits of it.
 _MOVE, _SHARE = 1e-4, 1e-5
+_FEW = 8  # The range of a column with fewer values says little of its scale.
 _X64 = 'call jax.config.update("jax_enable_x64", True) before like is built'
 
 
@@ -97,20 +99,21 @@ def _check_rounding(saved: np.ndarray, leaf: Any, name: str, points: bool) -> No
             f"{name} was saved as {saved.dtype} and reaches {size:.3g}, out of the range of "
             f"{dtype}. To load it, {_X64}."
         )
-    if dtype.kind == "f" and (
-        _moves_far(saved, narrow) or check_narrowing(saved, name, dtype, points=points)
-    ):
+    if dtype.kind == "f" and _moves_far(saved, narrow):
         raise ValueError(
             f"{name} was saved as {saved.dtype}, and its values are too close for {dtype}, which "
             f"would lose their differences. To load it, {_X64}."
         )
+    check_narrowing(saved, name, dtype, points=points)
     if not _is_weak(leaf):
-        warn(f"Saved {saved.dtype} arrays were rounded to {dtype}. To keep every digit, {_X64}.")
+        message = f"Saved {saved.dtype} arrays were rounded to {dtype}. To keep them, {_X64}."
+        warnings.warn(message, stacklevel=1)
 
 
 def _moves_far(saved: np.ndarray, narrow: np.ndarray) -> bool:
     """Whether a column has an offset that takes the digits of its differences, as dates do."""
-    shape = -1, saved.shape[-1] if saved.ndim > 1 else 1
+    has_columns = saved.ndim > 1 and saved.size >= _FEW * saved.shape[-1]
+    shape = -1, saved.shape[-1] if has_columns else 1
     columns = np.ma.masked_invalid(saved.reshape(shape))
     moves, spans = abs(columns - narrow.reshape(shape)).max(axis=0), columns.ptp(axis=0)
     return bool(np.ma.filled((spans > 0) & (moves > _MOVE) & (moves > _SHARE * spans), False).any())

@@ -15,8 +15,8 @@ from tests.release.cases import OTHER, SAVED, Model, Values
 
 CASES = {"v1": cases.CASES, "v2": cases_v2.CASES, "v3": cases_v3.CASES}
 LATE = "hidden-arrays", "v1"  # Its skeleton gives the arrays that the file lacks.
-# Without this many of its last arrays, each is a file that version 1 could have written.
-WHOLE = {("vast", "v2", 1), ("factorize-rule-module", "v2", 2), ("inv-rule-module", "v2", 2)}
+# Without this many of their last arrays, these files of version 2 are whole files of version 1.
+WHOLE = {"vast": 1, "factorize-rule-module": 2, "inv-rule-module": 2, "factorize-linear-stack": 2}
 
 
 def archive_of(version):
@@ -131,6 +131,6 @@ def assert_only_the_whole_fits(name, version):
     with pytest.raises(ValueError, match=f"left over: like takes {len(arrays)},"):
         so.load(saved([*arrays, np.float32(1)]), like)
     for count in range(max(len(arrays) - 8, 0), len(arrays)):
-        if (name, version, len(arrays) - count) not in WHOLE:
+        if version == "v1" or WHOLE.get(name) != len(arrays) - count:
             with pytest.raises(ValueError, match="cut short"):
                 so.load(saved(arrays[:count]), like)

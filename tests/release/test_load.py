@@ -218,6 +218,7 @@ def test_derived_arrays_are_never_trusted():
     np.testing.assert_allclose(loaded.solve(jnp.ones(2)), [0.5, 0.2], 1e-6)
 
 
+@pytest.mark.full(optimized=False)
 def test_parts_of_one_kind_in_a_row_are_told_apart():
     names = ["factorize-woodbury", "factorize-cg", "factorize-woodbury", "inv-cg"]
     file = io.BytesIO(b"".join(released(name, "v2").read() for name in names))

@@ -184,7 +184,7 @@ OTHERS = {
     "psd": (lambda kind: kind(A), so.Dense, so.psd),
     "band": (lambda k: so.Banded([X, X[1:]], [0, k]), 1, -1),
     "slice": (lambda i: so.Toeplitz(X)[i : i + 4 : 2], 0, 1),
-    "order": (lambda i: so.stack([(so.Dense(A), so.Identity(2))[j] for j in (0, i, 1)]), 0, 1),
+    "order": (lambda i: so.stack([(so.Dense(A), so.Identity(2))[j] for j in (0, i, 1 - i)]), 0, 1),
 }
 
 

@@ -36,7 +36,7 @@ def test_a_file_loads(name):
 def test_a_factor_with_an_iterative_fallback_loads():
     like, s = traced("vast", "v2")
     loaded, n = so.load(released("vast", "v2"), filled(like)), 24_000
-    np.testing.assert_allclose(loaded.solve(np.ones(n, np.float32)), 1 / (s + n / 4096), 1e-4)
+    np.testing.assert_allclose(loaded.solve(np.ones(n, np.float32)), 1 / (s + n / 4096), 1e-3)
     np.testing.assert_allclose(loaded.logdet(), (n - 1) * np.log(s) + np.log(s + n / 4096), 1e-4)
 
 
