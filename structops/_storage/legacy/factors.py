@@ -119,10 +119,10 @@ class Factors:
 
     def of_unknown(self, at: Places) -> Places:
         """A factor whose operator the skeleton lacks: any factors, and the markers around them."""
-        tails = " | ".join([_CG, _FILTER, _BAND, _EFFECTS, _WOODBURY[self.version]])
-        layout = "M M M ... i[n] i[_] b[_]"
-        kinds = [_DIAGONAL, _CHOLESKY, _LU, _KRONECKER_SUM, _VECCHIA, layout, f"M M ... ({tails})"]
-        kinds += ["i[]", "u[_]"]
+        schur = f"({_DIAGONAL} | {_CHOLESKY} | {_LU}) i[]"
+        tails = [_CG, _FILTER, _BAND, _EFFECTS, _WOODBURY[self.version], schur, "i[n] i[_] b[_]"]
+        kinds = [_DIAGONAL, _CHOLESKY, _LU, _KRONECKER_SUM, _VECCHIA, "i[]", "u[_]"]
+        kinds += [f"M M ... {tail}" for tail in tails]
         ends: Places = set()
         seen, waiting = set(at), list(at)
         while waiting:
