@@ -2,12 +2,12 @@
 
 from structops.gp._conditional import Conditional
 from structops.gp._model import Model
-from structops.linalg._factors.inverse import Inverse
-from structops.linalg._markov.root import FilterRoot
-from structops.linalg._neighbors.vecchia import Conditioned, Vecchia
-from structops.linalg._spectral.root import Root
-from structops.linalg._triangular.grid import TriangularGrid
-from structops.linalg._triangular.low_rank import Semiseparable
+from structops.linalg._structures.grid.triangle import TriangularGrid
+from structops.linalg._structures.inverse import Inverse
+from structops.linalg._structures.low_rank.cholesky import Semiseparable
+from structops.linalg._structures.roots import Root
+from structops.linalg._structures.series.root import FilterRoot
+from structops.linalg._structures.vecchia.matrix import Conditioned, Vecchia
 
 __all__ = [
     "Conditional",
