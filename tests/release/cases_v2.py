@@ -342,3 +342,4 @@ def vast(v, n=24_000):
 
 
 CASES = ROUTES | v1.CHANGING | NEW | POSTERIORS | {"vast": vast}
+DICTS = ["factorize-cg-keyed", "posterior-dense", "sqrt-shifted-kron"]  # From `to_arrays` too.

@@ -12,6 +12,7 @@ import zipfile
 
 import equinox as eqx
 import jax
+import numpy as np
 
 HERE = pathlib.Path(__file__).parent
 
@@ -24,7 +25,8 @@ if __name__ == "__main__":
 
     version = sys.argv[1]
     module = "cases" if version == "v1" else f"cases_{version}"
-    cases = importlib.import_module(f"tests.release.{module}").CASES
+    found = importlib.import_module(f"tests.release.{module}")
+    cases = found.CASES
     is_bare = version in ("v1", "v2")
     save, suffix = (eqx.tree_serialise_leaves, "eqx") if is_bare else (so.save, "npz")
     jax.config.update("jax_disable_most_optimizations", True)
@@ -35,3 +37,6 @@ if __name__ == "__main__":
                 save(file, case(Values(SAVED))[0])
                 entry = zipfile.ZipInfo(f"{name}.{suffix}")
                 archive.writestr(entry, file.getvalue(), zipfile.ZIP_DEFLATED, compresslevel=9)
+    for name in getattr(found, "DICTS", ()):
+        if not (path := HERE / version / f"{name}.npz").exists():
+            np.savez(path, **so.interop.to_arrays(cases[name](Values(SAVED))[0]))
