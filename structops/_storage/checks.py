@@ -20,6 +20,7 @@ from structops._storage import parts, probes
 from structops._storage.internals import Inverse, Model, Root
 from structops._storage.leaves import is_key
 from structops.kernels._base import Covariance
+from structops.kernels._markov.model import Model as StateSpace
 from structops.operators import Operator, Sparse
 from structops.operators._batching.members import Members
 from structops.ragged import Ragged
@@ -27,7 +28,7 @@ from structops.ragged import Ragged
 Record = dict[str, Any]
 
 # The static fields that decide a matrix. The others are hints, bounds and settings.
-_STATIC = ("axis", "count", "degree", "lower", "offsets", "ranges", "runs")
+_STATIC = ("axis", "count", "degree", "kinds", "lower", "offsets", "ranges", "runs")
 _REMEDY = "Build like as the saved pytree was built."
 
 
@@ -100,7 +101,7 @@ def unpack(text: str) -> np.ndarray:
 
 
 def _description(part: Any) -> str | None:
-    if not isinstance(part, Operator | Covariance | Members | Model):
+    if not isinstance(part, Operator | Covariance | Members | Model | StateSpace):
         return None
     words = ["a class of your own"]  # Which may be renamed.
     if parts.is_built_in(part):
@@ -113,7 +114,7 @@ def _description(part: Any) -> str | None:
 
 
 def _shown(part: Any, field: str) -> str:
-    plain = lambda x: x.item() if isinstance(x, np.generic) else repr(x)
+    plain = lambda x: x.item() if isinstance(x, np.generic) else getattr(x, "__name__", repr(x))
     text = json.dumps(getattr(part, field), default=plain)
     short = text if len(text) < 80 else f"{text[:60]}... (checksum {zlib.crc32(text.encode())})"
     return f"with {field}={short}"

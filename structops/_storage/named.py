@@ -79,7 +79,8 @@ def encode(tree: Any, always_header: bool = True) -> dict[str, Any]:
         types[name] = str(
             leaves[path].dtype if is_key(leaves[path]) else stored_type(leaves[path])[1]
         )
-    nodes, records = _nodes(tree), {}
+    nodes = _nodes(tree)
+    records: dict[str, checks.Record] = {}
     outer = {path for path, part in nodes.items() if isinstance(part, Operator | Covariance)}
     for path, name in _names(nodes).items():
         part = nodes[path]

@@ -128,7 +128,7 @@ def _on_any_points(k: Covariance) -> Iterator[Probe]:
 
 def _places(n: int, step: int = 0) -> np.ndarray:
     """The first rows, which ragged points are sure to use, and others from end to end."""
-    return (np.append(np.arange(8), np.linspace(0, n - 1, 24, dtype=int)) + step) % n
+    return (np.append(np.arange(8), np.linspace(0, n - 1, 24, dtype=int)) + step) % max(n, 1)
 
 
 def _pairs(x: Any, y: Any) -> tuple[Any, Any]:

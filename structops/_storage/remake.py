@@ -78,7 +78,7 @@ def remake(owner: Any, notes: Notes) -> Any:
     for (path, leaf), value in zip(paths, jax.tree.leaves(_derived(made)), strict=True):
         value = keys.get(path, value)
         values.append(with_type_of(value, leaf) if isinstance(value, jax.Array) else value)
-    return parts.with_derived(owner, structure.unflatten(values))
+    return parts.with_derived(owner, jax.tree.unflatten(structure, values))
 
 
 def _run(way: Way, owner: Any) -> Any:
@@ -134,7 +134,9 @@ def _ties(op: Any) -> Iterator[Way]:
         leaves, structure = jax.tree.flatten(op)
         order = [first.setdefault(value(x), i) if id(x) in ids else i for i, x in enumerate(leaves)]
         if len(set(order)) < len(order):
-            yield lambda op: structure.unflatten(map(jax.tree.leaves(op).__getitem__, order))
+            yield lambda op: jax.tree.unflatten(
+                structure, map(jax.tree.leaves(op).__getitem__, order)
+            )
     yield lambda op: op
 
 

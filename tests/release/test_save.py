@@ -200,6 +200,15 @@ def test_another_model_is_refused(name):
         so.interop.from_arrays(like, so.interop.to_arrays(tree))
 
 
+@slower
+def test_a_filters_root_of_another_kernel_is_refused():
+    op = lambda k: so.Kernel(k, np.arange(300, dtype=np.float32)).add_diagonal(0.5)
+    build = lambda k: so.cholesky(op(k), max_bytes=2**16)
+    a, b = kernels.Matern32(), Matern12()
+    with pytest.raises(ValueError, match=r"like.model describes another model"):
+        so.load(written(build(a + b)), jax.eval_shape(build, b + a))
+
+
 def test_the_part_is_named_before_anything_is_factorised():
     build = lambda k: so.factorize(so.Kernel(RBF() + k(), X).add_diagonal(0.5))
     message = r"like._op.terms\[0\].k.right .* must be RBF, but is Matern12"

@@ -119,7 +119,8 @@ class Factors:
 
     def of_unknown(self, at: Places) -> Places:
         """A factor whose operator the skeleton lacks: any factors, and the markers around them."""
-        schur = f"({_DIAGONAL} | {_CHOLESKY} | {_LU}) i[]"
+        # A Schur complement's factor follows any two arrays but those that precede Woodbury's LU.
+        schur = f"(?!f[_] f[_,_] M) ([^;]*;){{2}} ({_DIAGONAL} | {_CHOLESKY} | {_LU}) i[]"
         tails = [_CG, _FILTER, _BAND, _EFFECTS, _WOODBURY[self.version], schur, "i[n] i[_] b[_]"]
         kinds = [_DIAGONAL, _CHOLESKY, _LU, _KRONECKER_SUM, _VECCHIA, "i[]", "u[_]"]
         kinds += [f"M M ... {tail}" for tail in tails]
@@ -203,7 +204,7 @@ class _Owned:
         terms = list(op.terms) if isinstance(op, Sum) else [op]
         cores, inside = list(map(unscaled, terms)), self.run(at, op, "M")
         held = self.copy(inside, op)
-        # The first of these is for a rest that is known, and may end in Woodbury's leaves itself.
+        # The rest's factor may have Woodbury's leaves inside it too, so it is read if it is known.
         bases = _union(self.factor(held, term) for term in terms if term is not op)
         tail = _WOODBURY[self.file.version]
         ends = self.run(bases, op, tail) | self.run(held, op, f"M ... {tail} (i[]? {tail})*")

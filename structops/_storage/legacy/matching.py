@@ -5,6 +5,7 @@ between them, which are skipped, differ among releases. So each part gives all i
 where they end, and the file loads if just one reading of the whole ends where the file does.
 """
 
+import operator
 import os
 import tokenize
 from collections.abc import Iterator, Sequence
@@ -39,7 +40,7 @@ class Reading(NamedTuple):
     rivals: tuple[bool, ...] = ()  # Not empty if another reading gives the leaves other arrays.
 
     def then(self, other: "Reading") -> "Reading":
-        return Reading(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[operator]
+        return Reading(*map(operator.add, self, other))
 
 
 Readings = dict[int, Reading]  # By the index of the first array that is left unread.
@@ -79,7 +80,7 @@ def _as_today(arrays: Sequence[np.ndarray], like: Any) -> Reading | None:
     if len(leaves) != len(arrays) or not all(map(fits, arrays, leaves.values())):
         return None
     known = dict(parts.walk(like))
-    owner = lambda path: path if path in known else owner(path[:-1])
+    owner = lambda path: next(path[:i] for i in range(len(path), -1, -1) if path[:i] in known)
     return Reading(
         tuple((path, at) for at, path in enumerate(leaves) if path in known),
         tuple((owner(path), at) for at, path in enumerate(leaves) if path not in known),
