@@ -18,7 +18,7 @@ import pytest
 import structops as so
 from structops import kernels
 from tests.release import cases
-from tests.release.helpers import saved, written
+from tests.release.helpers import filled, saved, written
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 slower = pytest.mark.full(optimized=False)
@@ -236,9 +236,12 @@ def test_a_function_that_magnifies_rounding_loads_in_either_width(saved_with_x64
 
 @slower
 def test_a_function_with_a_costly_product_is_saved_without_one():
-    op = so.Kernel(RBF(), np.arange(1e6, dtype=np.float32))
-    function = so.Function(lambda v: op @ v, op.shape)
-    assert eqx.tree_equal(so.load(written(function), function), function)
+    op = so.Kernel(RBF(), np.arange(33_000, dtype=np.float32))
+    build = lambda c: so.Function(lambda v: c * (op @ v), op.shape)
+    # It has no values, so its Python number is the skeleton's.
+    like = filled(jax.eval_shape(lambda: build(3.0)))
+    tree = jax.tree.map(lambda x: x + 1, filled(jax.eval_shape(lambda: build(2.0))))
+    assert eqx.tree_equal(*(jax.tree.leaves(t) for t in (so.load(written(tree), like), tree)))
 
 
 # Numbers that don't fit.
