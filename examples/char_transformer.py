@@ -4,7 +4,7 @@ The text is the Python language reference, by the Python Software Foundation, as
 `pydoc_data`. Stop the script at any time and run it again: it resumes from its last checkpoint, in
 mid-epoch, and ends with the weights of a run that was never stopped.
 
-Usage: python examples/char_transformer.py [checkpoint.eqx]
+Usage: python examples/char_transformer.py [checkpoint.npz]
 """
 
 import functools
@@ -133,7 +133,7 @@ def train(model, texts, checkpoint, epochs=EPOCHS):
         schedule = optax.cosine_decay_schedule(RATE, total)
         step, state = 0, optax.adam(RATE).init(eqx.filter(model, eqx.is_array))
         if checkpoint.exists():
-            step, model, state = eqx.tree_deserialise_leaves(checkpoint, (step, model, state))
+            step, model, state = so.load(checkpoint, (step, model, state))
         yield step, model, None
         while step < total:
             epoch, start = divmod(step, len(loader))
@@ -142,10 +142,7 @@ def train(model, texts, checkpoint, epochs=EPOCHS):
                 model, state, value = update(model, state, tokens, key, rate)
                 step += 1
                 if step % SAVE_EVERY == 0 or step == total:
-                    # A rename is atomic, so an interruption never leaves half a checkpoint.
-                    partial = checkpoint.with_suffix(".partial")
-                    eqx.tree_serialise_leaves(partial, (step, model, state))
-                    partial.replace(checkpoint)
+                    so.save(checkpoint, (step, model, state))
                 yield step, model, value
 
 
@@ -162,7 +159,7 @@ def generate(model, prompts, length, key, temperature=0.5):
     return ["".join(map(chr, row)) for row in np.transpose(chosen)]
 
 
-def main(path="build/char_transformer.eqx"):
+def main(path="build/char_transformer.npz"):
     checkpoint, texts = pathlib.Path(path), paragraphs()
     checkpoint.parent.mkdir(parents=True, exist_ok=True)
     held_out, texts = so.Ragged.from_list(texts[:100]), texts[100:]

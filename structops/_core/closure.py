@@ -80,7 +80,7 @@ class Program:
             why = "holds traced values" if again is None else "has changed since it was traced"
             raise TypeError(
                 f"An operator on the function {self.name}, which {why}, cannot be pickled. Save "
-                "its arrays with eqx.tree_serialise_leaves, and build it again to load them."
+                "it with so.save, and build it again to load it."
             )
         return Source.trace, (source._replace(fn=picklable(source.fn)),)
 

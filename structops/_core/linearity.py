@@ -136,9 +136,9 @@ def _results(eqn: Any, kinds: list[_Kind]) -> _Kind | list[_Kind]:
         return linear_in([i >= sum(params["const_lengths"]) for i in range(len(kinds))])
     if not varies(kinds):
         return _Kind.CONSTANT
-    if name == "tiled" and kinds.count(_Kind.LINEAR) == 1:  # It is linear in each of its weights.
-        place, weights = kinds.index(_Kind.LINEAR), getattr(params["tiling"], "weights", ())
-        if sum(weights) == 1 and weights[place]:
+    if name == "tiled":  # A triangle's weights are one vector, by column and by row.
+        weights, cover = (getattr(params["tiling"], field, ()) for field in ("weights", "cover"))
+        if (cover, sum(weights)) in (("grid", 1), ("triangle", 2)):
             return linear_in(weights)
     if name == "cond" and not varies(kinds[:1]):
         return [

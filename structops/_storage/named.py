@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from structops._core.arrays import is_traced
-from structops._storage import checks, parts
+from structops._storage import checks, frames, parts
+from structops._storage.internals import Model
 from structops._storage.leaves import describe, fits, is_key, is_stored, stored_type
 from structops._storage.parts import Path
 from structops._storage.remake import Notes
@@ -85,6 +86,8 @@ def encode(tree: Any, always_header: bool = True) -> dict[str, Any]:
     for path, name in _names(nodes).items():
         part = nodes[path]
         record = checks.record(part, any(path[:i] in outer for i in range(len(path))))
+        if isinstance(part, Model):
+            record["frame"] = frames.as_text(part.frame)
         if parts.given_fields(part):
             notes = Notes.of(part)
             record["blank"] = int(notes.is_blank)
@@ -103,6 +106,12 @@ def encode(tree: Any, always_header: bool = True) -> dict[str, Any]:
 def decode(like: Any, arrays: Mapping[str, Any], source: str) -> Any:
     """`source` is the argument that `arrays` came from. Those of version 2 have no header."""
     header = _header(arrays, source)
+    if header:
+        places = _names(_nodes(like))
+        text = lambda path: header["parts"].get(places[path], {}).get("frame", "()")
+        like = frames.with_frames(like, lambda path, own: frames.from_text(text(path), own, path))
+    elif _VERSION not in arrays:
+        like = frames.with_frames(like, frames.without_origins)
     leaves, nodes = parts.given_leaves(like), _nodes(like)
     wanted, names = _leaf_names(leaves), _names(nodes)
     records = {path: header["parts"].get(name, {}) for path, name in names.items() if header}

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from structops._core import errors
 from structops._core.arrays import as_float, as_size, broadcast_batches, check_fixed, on_host
 from structops._core.closure import Hoisted, hoist
 from structops._core.meshes import on_any_mesh
@@ -27,6 +28,11 @@ from structops.ragged._layout import rows as by_row
 from structops.ragged._ragged import Ragged, expect_ragged
 
 Batch = tuple[int, ...]
+
+_MOVED = (
+    "This process counts its points from an origin, but holds the leaves of one with another. Save "
+    "it with so.save, which keeps the origin, or load it into a skeleton built on the same x."
+)
 
 
 @on_any_mesh
@@ -61,7 +67,8 @@ def as_model(k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solve
 
     parts = {"x": kernel, "noise": noise, "mask": mask, "graph": graph}
     kernel, noise, mask, graph = (batched(v, batches.get(name, ())) for name, v in parts.items())
-    model = Model(kernel, rows, noise, batched(mean, ()), mask, graph, solver, frame)
+    model = Model(None, kernel, rows, noise, batched(mean, ()), mask, graph, solver, frame)
+    model = model.with_frame(frame)
     return model if mask is None else _without_masked_points(model)
 
 
@@ -313,6 +320,8 @@ def as_new(model: Model, new: Any) -> tuple[Points, Batch]:
     batch = broadcast_batches(**{f"a field of new, {shape}": shape[:-1] for shape in leading})
     broadcast_batches(x=model.batch, new=batch)
     new = admit_more(model.kernel.k, model.kernel.x, point, model.frame, new, "new")
+    if model.mark is not None:
+        new = errors.spoiled(new, errors.check(abs(model.mark - model.frame.mark()) > 0.5, _MOVED))
     return Points(spread(new, point, batch), rows), batch
 
 

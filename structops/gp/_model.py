@@ -1,5 +1,6 @@
 """One process, in flat form: a row for each output of each point, and for each slot if ragged."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class Model(eqx.Module):
     The methods but `batch`, `dtype` and `outputs` see one member.
     """
 
+    mark: Float[Array, ""] | None  # `frame.mark()`, which shows leaves that came from elsewhere.
     kernel: Kernel  # Over all slots, if the points are ragged.
     rows: Ragged | None
     noise: Float[Array, "*n"]
@@ -49,7 +51,12 @@ class Model(eqx.Module):
     mask: Bool[Array, " n"] | None
     graph: Neighbors | None
     solver: Solver | None = eqx.field(static=True)
-    frame: Frame = eqx.field(static=True, default=Frame())  # How new points are read.
+    frame: Frame = eqx.field(static=True)  # How new points are read.
+
+    def with_frame(self, frame: Frame) -> "Model":
+        """The same arrays, as read in `frame`."""
+        mark = None if frame.mark() is None else jnp.full(self.batch, frame.mark(), jnp.float32)
+        return dataclasses.replace(self, mark=mark, frame=frame)
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """What a process refuses, and what it takes without compiling again."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import structops as so
 from tests.gp import oracle
+from tests.release.helpers import saved, written
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 K, X, Y = oracle.MATERN[0], np.linspace(0, 5, 6, dtype="f"), np.ones(6, "f")
@@ -109,12 +111,25 @@ def test_julian_dates_keep_their_digits(rng):
     assert_allclose(masked.covariance.to_dense()[1:, 1:], a[1:, 1:], atol=2e-3)
 
 
-def test_points_that_were_stored_without_an_origin(rng):
-    t, k = 2.0**20 + np.arange(6), so.kernels.RBF()
-    plain, moved = (so.GaussianProcess(k, x, 0.1).condition(X) for x in (t.astype("f"), t))
-    loaded = jax.tree.unflatten(jax.tree.structure(moved), jax.tree.leaves(plain))
+def test_a_saved_process_reads_new_points_as_it_did():
+    build = lambda x: so.GaussianProcess(so.kernels.RBF(), x, 0.1).condition(X)
+    t = 2.0**20 + np.arange(6)
     a = np.exp(-(np.subtract.outer(t, t) ** 2) / 2)
-    assert_allclose(loaded.mean(t), a @ np.linalg.solve(a + 0.1 * np.eye(6), X), atol=1e-4)
+    expected = a @ np.linalg.solve(a + 0.1 * np.eye(6), X)
+    moved, plain = build(t), build(t.astype("f"))  # Which has no origin, as in version 2.
+    for posterior, others in ((moved, (t, t + 1000, np.zeros(6))), (plain, (t,))):
+        for x in others:
+            assert_allclose(so.load(written(posterior), build(x)).mean(t), expected, atol=1e-4)
+    assert_allclose(so.load(saved(plain), moved).mean(t), expected, atol=1e-4)
+    assert_allclose(so.load(saved(moved), moved).mean(t), expected, atol=1e-4)
+    with pytest.raises(RuntimeError, match="holds the leaves of one with another"):
+        eqx.tree_deserialise_leaves(saved(moved), build(t + 1000)).mean(t)
+    with pytest.raises(ValueError, match="file"):
+        so.load(saved(moved), build(np.zeros(6)))
+
+    table = pd.DataFrame({"a": X, "b": X**2})
+    loaded = so.load(written(build(table)), build(table[["b", "a"]]))
+    assert_allclose(loaded.mean(table[["b", "a"]]), build(table).mean(table), atol=1e-5)
 
 
 def test_new_points_are_matched_by_name_and_must_fit():

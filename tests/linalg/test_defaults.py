@@ -1,5 +1,7 @@
 """Answers under default settings that rounding or a user's word could silently spoil."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -131,3 +133,18 @@ def test_times_that_move_inside_an_inverse_give_the_new_matrix_or_are_refused(rn
     assert_allclose(moved(lambda t: 2 * t) @ b, np.linalg.solve(a, b), atol=1e-3)
     with pytest.raises(RuntimeError, match="have changed since it was made"):
         jax.block_until_ready(moved(lambda t: t + jnp.sin(9 * t)) @ b)
+
+
+@pytest.mark.full(optimized=False)
+def test_an_operator_whose_product_solves_can_be_solved_with():
+    x, new, b = jnp.linspace(0, 10, 20), jnp.array([1.0, 4.0, 7.0]), jnp.arange(3.0)
+    posterior = lambda s: so.GaussianProcess(so.kernels.RBF(s), x, 0.1).condition(jnp.sin(x))
+    matrix = lambda s: jnp.eye(3) + s * jnp.tri(3)
+    for build, solver in (
+        (lambda s: posterior(s).covariance(new).add_diagonal(0.1), so.CG()),
+        (lambda s: so.Function(lambda v: so.solve(so.Dense(matrix(s)), v), (3, 3)), so.GMRES()),
+    ):
+        slope = lambda solve, build=build: jax.value_and_grad(lambda s: solve(build(s)).sum())(1.0)
+        expected = slope(lambda op: jnp.linalg.solve(op.to_dense(), b))
+        assert_allclose(slope(lambda op: so.inv(op) @ b), expected, rtol=2e-3)
+        assert_allclose(slope(functools.partial(so.solve, b=b, solver=solver)), expected, rtol=2e-3)

@@ -44,6 +44,11 @@ def test_only_a_doubtful_function_is_checked_as_the_program_runs():
         return so.Function(lambda v: kernel @ curvature(decay(jnp.pad(v, (0, 1)))), (4, 3))
 
     assert not jax.make_jaxpr(build)(w).effects
+    kernel = lambda x: so.Kernel(so.kernels.RBF(), x)  # Which runs over one triangle.
+    large = lambda x: so.Function(lambda v: kernel(x) @ v, (3000, 3000))
+    assert not jax.make_jaxpr(large)(jnp.arange(3000.0)).effects
+    with pytest.raises(ValueError, match="matvec must be linear"):
+        so.Function(lambda v: kernel(w).logsumexp(axis=-1, bias=v), (4, 4))
 
 
 def test_nesting_stops_at_a_stated_depth():

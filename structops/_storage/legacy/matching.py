@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from structops._core.closure import Hoisted
-from structops._storage import parts
+from structops._storage import frames, parts
 from structops._storage.internals import Inverse, Root
 from structops._storage.leaves import describe, fits, is_stored
 from structops._storage.legacy.factors import Factors
@@ -49,7 +49,9 @@ Readings = dict[int, Reading]  # By the index of the first array that is left un
 def read_leaves(file: IO[bytes], like: Any) -> Any:
     """`like` with the values that `eqx.tree_serialise_leaves` wrote."""
     arrays = _arrays(file)
-    reading = _as_today(arrays, like) or _as_earlier(arrays, like)
+    if (reading := _as_today(arrays, like)) is None:
+        like = frames.with_frames(like, frames.without_origins)
+        reading = _as_today(arrays, like) or _as_earlier(arrays, like)
     dense = dict(reading.dense)
     like = parts.rebuilt(like, dense.get) if dense else like
     owners = {path: part for path, part in parts.walk(like) if parts.given_fields(part)}

@@ -5,6 +5,7 @@ from an origin among them if the kernel reads only differences. What is still da
 """
 
 import math
+import zlib
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -33,6 +34,10 @@ class Frame(NamedTuple):
 
     columns: Columns = ()
     origins: tuple[tuple[float, ...] | None, ...] = ()
+
+    def mark(self) -> Any:
+        """A checksum of the origins, if there are any. Float32 holds it exactly."""
+        return zlib.crc32(repr(self.origins).encode()) % 2**20 if self.origins else None
 
 
 def admit(
@@ -98,21 +103,7 @@ def admit_more(k: Any, x: Points, point: Any, frame: Frame, new: Points, name: s
     rank = _leaves(x)[0].ndim - _leaves(point)[0].ndim - 1
     real = products.working_dtype(k, x, x)
     (found,), failed = _converted(k, {name: (new, point)}, frame, real, stored=x, rank=rank)
-    found = jax.tree.map(jnp.asarray, found if failed is False else spoiled(found, failed))
-    if not frame.origins:
-        return found
-
-    def beside(new: Any, x: Any, one: Any, origin: Any) -> Any:
-        """The origin is no leaf, so points that were loaded or replaced may still count from 0."""
-        if origin is None or not x.size:
-            return new
-        first, shift = x.reshape(-1, *one.shape)[0].astype(real), np.reshape(origin, one.shape)
-        shift = shift.astype(real)
-        back = jnp.where(jnp.abs(first - shift) < jnp.abs(first) / 2, shift, 0).astype(new.dtype)
-        return new + jnp.broadcast_to(back, new.shape)
-
-    fields = map(beside, _leaves(found), _leaves(x), _leaves(point), frame.origins)
-    return jax.tree.unflatten(jax.tree.structure(found), fields)
+    return jax.tree.map(jnp.asarray, found if failed is False else spoiled(found, failed))
 
 
 def _converted(

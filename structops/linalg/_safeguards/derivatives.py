@@ -1,5 +1,6 @@
 """The derivatives of solves and quadratic forms, from `A x = b`. `factor` is a `Guarded`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -11,7 +12,9 @@ from structops._core.arrays import full_precision, own_settings
 from structops._core.derivatives import constant
 from structops.linalg._numerics.norms import non_finite
 from structops.linalg._protocol.report import checked
+from structops.linalg._protocol.view import Difference
 from structops.operators._base import Operator
+from structops.operators._matrices.function import Function
 
 
 def _change(op: Operator, tangent: Operator, x: Array) -> Array | None:
@@ -19,6 +22,14 @@ def _change(op: Operator, tangent: Operator, x: Array) -> Array | None:
     if not jax.tree.leaves(tangent):
         return None
     return eqx.filter_jvp(lambda op: op._matmul(x), (op,), (tangent,))[1]
+
+
+def linear_product(op: Operator) -> Callable[[Array], Array]:
+    """`op._matmul` in a form that JAX can transpose, which one that checks a solve is not."""
+    may_solve = lambda part: isinstance(part, Function | Difference)
+    if not any(map(may_solve, jax.tree.leaves(op, is_leaf=may_solve))):
+        return op._matmul
+    return lambda v: jax.jvp(op._matmul, (jnp.zeros_like(v),), (v,))[1]
 
 
 @eqx.filter_custom_jvp
@@ -57,7 +68,7 @@ def _solution_jvp(primals: Any, tangents: Any) -> tuple[Array, Array | None]:
         return jnp.where(jnp.isnan(v), v, x)
 
     return x, jax.lax.custom_linear_solve(
-        factor.op._matmul, d_b, lambda _, v: run(v, False), lambda _, v: run(v, True)
+        linear_product(factor.op), d_b, lambda _, v: run(v, False), lambda _, v: run(v, True)
     )
 
 

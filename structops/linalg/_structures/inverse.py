@@ -26,6 +26,7 @@ from structops.linalg._protocol.report import (
 )
 from structops.linalg._protocol.solvers import Solver
 from structops.linalg._protocol.view import View
+from structops.linalg._safeguards.derivatives import linear_product
 from structops.linalg._structures.dense.factor import CholeskyFactor, LUFactor, dense_cholesky
 from structops.linalg._structures.products import TransposedFactor
 from structops.linalg._structures.triangular import TriangularFactor
@@ -96,7 +97,7 @@ class Inverse(Divisible):
         forward, backward = constant((self.factor, self._transposed_factor))
         with own_settings():
             return jax.lax.custom_linear_solve(
-                self.op._matmul, x.astype(self.dtype), solve(forward), solve(backward)
+                linear_product(self.op), x.astype(self.dtype), solve(forward), solve(backward)
             ).astype(x.dtype)
 
     @property
