@@ -69,8 +69,8 @@ def _is_refuted(function: Hoisted) -> Bool[Array, ""]:
     (vector,), program = function.arguments, function.program
     quiet = lambda v: program.apply(_run_quietly, *program.conform([*function.arrays, v]))[0]
     u, v = jax.random.normal(jax.random.key(0), (2, *vector.shape), vector.dtype)
-    vectors = jnp.stack([0 * u, u, v, u + v, -_SCALE * u])
-    at_zero, of_u, of_v, of_sum, scaled = jax.vmap(quiet)(vectors)
+    of_u, of_v, of_sum, scaled = jax.vmap(quiet)(jnp.stack([u, v, u + v, -_SCALE * u]))
+    at_zero = quiet(0 * u)  # Alone, so that the terms of `f(w + v) - f(w)` round alike.
     size = lambda a: jnp.max(jnp.abs(a), initial=0)
     exceeds = lambda error, limit: jnp.isfinite(size(error)) & (size(error) > limit)
     return (

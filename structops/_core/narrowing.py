@@ -14,7 +14,7 @@ NOISE = 2.0**-40  # Floats closer than this, relatively, differ only by float64'
 LARGE = 2.0**10  # Smaller values seldom count from a distant origin, as dates do.
 X64 = 'call jax.config.update("jax_enable_x64", True) first'
 _SHIFT = 1e-3  # The share of a column's range, or of the gap between dates, by which one may move.
-_DATE, _DATE_RANGE = 2.0**20, 1 / 32  # Dates are above this, and span at most this share of it.
+DATE, _DATE_RANGE = 2.0**20, 1 / 32  # Dates are above this, and span at most this share of it.
 _MERGED_SHARE = 0.1  # The share of distinct points that may be lost.
 _FEW = 8  # The range of fewer values than this says little of their scale.
 _RUNS, _RUN = 16, 4096  # Many points are judged by this many runs of adjacent ones.
@@ -96,7 +96,9 @@ def _lost(columns: np.ndarray, dtype: np.dtype, points: bool) -> str | None:
     step = size * float(info.eps)  # At least the spacing of `dtype` in each column.
     # Small values that are nearly equal, such as sums of weights, are a constant and its rounding.
     varies = (span > NOISE * size) & ((size > LARGE) | (points & (span > step)))
-    dates = points & (size > _DATE) & (span < _DATE_RANGE * size)
+    if not points and np.any(varies & (step > _SHIFT * span)) and _is_symmetric(columns):
+        return None  # It is a covariance, say, whose entries have no origin.
+    dates = points & (size > DATE) & (span < _DATE_RANGE * size)
     for i in np.flatnonzero(step > 1 if whole else varies & (dates | (step > _SHIFT * span))):
         if whole and not points and step[i] <= _SHIFT * span[i]:
             continue
@@ -120,14 +122,22 @@ def _lost(columns: np.ndarray, dtype: np.dtype, points: bool) -> str | None:
     return None
 
 
+def _is_symmetric(a: np.ndarray) -> bool:
+    return len(a) == a.shape[1] > 1 and np.allclose(a, a.T, rtol=NOISE, atol=0)
+
+
 def _merged_share(rows: np.ndarray, size: np.ndarray, dtype: np.dtype) -> float:
-    """The share of distinct rows that are lost. Rows are compared by one generic projection."""
+    """The share of distinct rows that are lost. Rows are compared by one generic projection.
+
+    Many measurements merge by chance. So but for dates, a row is compared only with the next.
+    """
     if len(rows) > _RUNS * _RUN:
         starts = np.linspace(0, len(rows) - _RUN, _RUNS, dtype=int)
         rows = np.concatenate([rows[start : start + _RUN] for start in starts])
     weights = (2 + np.sin(np.arange(len(size)))) / np.where(size > 0, size, 1) / len(size)
+    order = np.sort if size.max() > DATE else np.asarray
     before, after = (
-        1 + np.count_nonzero(np.diff(np.sort(version @ weights)) > NOISE)
+        1 + np.count_nonzero(abs(np.diff(order(version @ weights))) > NOISE)
         for version in (rows, rows.astype(dtype).astype(float))
     )
     return float(1 - after / before)

@@ -19,6 +19,7 @@ from structops._core.arrays import is_traced
 from structops._storage import parts, probes
 from structops._storage.internals import Inverse, Model, Root
 from structops._storage.leaves import is_key
+from structops.gp import Posterior
 from structops.kernels._base import Covariance
 from structops.kernels._markov.model import Model as StateSpace
 from structops.operators import Operator, Sparse
@@ -28,7 +29,7 @@ from structops.ragged import Ragged
 Record = dict[str, Any]
 
 # The static fields that decide a matrix. The others are hints, bounds and settings.
-_STATIC = ("axis", "count", "degree", "kinds", "lower", "offsets", "ranges", "runs")
+_STATIC = ("_by_output", "axis", "count", "degree", "kinds", "lower", "offsets", "ranges", "runs")
 _REMEDY = "Build like as the saved pytree was built."
 
 
@@ -101,7 +102,7 @@ def unpack(text: str) -> np.ndarray:
 
 
 def _description(part: Any) -> str | None:
-    if not isinstance(part, Operator | Covariance | Members | Model | StateSpace):
+    if not isinstance(part, Operator | Covariance | Members | Model | Posterior | StateSpace):
         return None
     words = ["a class of your own"]  # Which may be renamed.
     if parts.is_built_in(part):

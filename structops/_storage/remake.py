@@ -19,6 +19,7 @@ from structops.gp import GaussianProcess, Posterior
 from structops.linalg import Factorization, factorize, inv, sqrt
 from structops.operators._composites.product import Product
 from structops.operators._composites.scaled import unscaled
+from structops.operators._ragged.blocks import RaggedBlocks
 
 Way = Callable[[Any], Any]  # From an owner's given fields to an owner that is complete.
 
@@ -125,8 +126,10 @@ def _mapped(fn: Way, depth: int) -> Way:
 
 
 def _ties(op: Any) -> Iterator[Way]:
-    """A product that holds one array twice is known to be symmetric, and a file has two copies."""
-    held = jax.tree.leaves([part for _, part in parts.walk(op) if isinstance(part, Product)])
+    """An array held twice shows a symmetric product, or one series. A file has two copies."""
+    every = [part for _, part in parts.walk(op)]
+    times = [k.x for part in every if isinstance(part, RaggedBlocks) for k in part.kernels]
+    held = jax.tree.leaves([times, [part for part in every if isinstance(part, Product)]])
     ids = {id(x) for x in held if isinstance(x, jax.Array) and x.size and not is_key(x)}
     if not is_traced(op):
         first: dict[Any, int] = {}

@@ -4,12 +4,13 @@ A transform may edit a sample that the dataset keeps, and a source may refill th
 that waits for its batch.
 """
 
+import contextlib
 import copyreg
 import io
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -29,6 +30,7 @@ _LARGE = 32 * 1024
 _TRIAL_BYTES, _TRIAL_SAMPLES = 2**25, 256
 # After that, the first sample of each batch of this size or more is still watched.
 _SPOT_CHECKED = 8
+_DEPTH = 8  # Objects that a sample reaches through more others than this are not guarded.
 
 
 def _part(place: int) -> Any:
@@ -39,14 +41,15 @@ def _part(place: int) -> Any:
 class _Pickler(pickle.Pickler):
     """Pickles the containers of a sample. Its arrays, and what is never copied, go into `parts`."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, keeps_identity: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.parts: list[Any] = []
+        self._keeps_identity = keeps_identity
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is _part or type(obj) in copyreg.dispatch_table:
             return NotImplemented
-        if not (_is_array(obj) or _is_shared(obj)):
+        if not (_is_array(obj) or _is_shared(obj) or (self._keeps_identity and _has_identity(obj))):
             if isinstance(obj, eqx.Module):
                 return reduce_module(obj)
             try:
@@ -85,6 +88,13 @@ def _is_shared(obj: Any) -> bool:
     return closes and (not hasattr(cls, "__setstate__") or getattr(obj, "is_animated", False))
 
 
+def _has_identity(obj: Any) -> bool:
+    """Whether `obj` equals no copy of itself, and has all its state in its `__dict__`."""
+    cls, hooks = type(obj), ("__hash__", "__reduce__", "__reduce_ex__", "__getstate__", "__new__")
+    is_plain = all(getattr(cls, name) is getattr(object, name) for name in hooks)
+    return is_plain and bool(cls.__dictoffset__) and not getattr(cls, "__slots__", ())
+
+
 def _is_constant(array: Any) -> bool:
     return isinstance(array, np.memmap) and array.mode == "r"
 
@@ -113,7 +123,7 @@ def _same(a: Any, b: Any) -> bool:
     return (a.shape, a.dtype) == (b.shape, b.dtype) and np.array_equal(raw(a), raw(b))
 
 
-def _split(value: Any) -> tuple[Any, list[Any]]:
+def _split(value: Any, keeps_identity: bool) -> tuple[Any, list[Any]]:
     """A frame, and the parts that go into it. The commonest samples need no pickle for a frame."""
     cls = type(value)
     if cls in _ATOMS or _is_array(value):
@@ -123,25 +133,39 @@ def _split(value: Any) -> tuple[Any, list[Any]]:
         flat = _FLAT.issuperset(map(type, parts))
         if flat and not any(type(x) is np.ndarray and x.dtype.hasobject for x in parts):
             return list(value) if cls is dict else tuple, parts
-    pickler = _Pickler(file := io.BytesIO())
-    pickler.dump(value)
+    pickler = _Pickler(file := io.BytesIO(), keeps_identity)
+    try:
+        pickler.dump(value)
+    except RecursionError:  # It is linked to many others, and so is no buffer.
+        return None, [value]
     return file.getvalue(), pickler.parts
 
 
 class Snapshot:
     """`value` as it is now, at any depth. `take` gives what is kept of each array."""
 
-    def __init__(self, value: Any, take: Callable[[Any], Any] = _copy_unless_constant) -> None:
-        self._value = value
-        self._frame, parts = _split(value)
+    def __init__(
+        self,
+        value: Any,
+        take: Callable[[Any], Any] = _copy_unless_constant,
+        keeps_identity: bool = False,
+    ) -> None:
+        self._value, self._keeps_identity = value, keeps_identity
+        self._frame, parts = _split(value, keeps_identity)
         self._parts = [take(part) if _is_array(part) else part for part in parts]
 
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self._parts if isinstance(part, np.ndarray))
 
+    @property
+    def objects(self) -> list[Any]:
+        """Those that were kept as they are, for their identity."""
+        parts = self._parts if isinstance(self._frame, bytes) else ()
+        return [part for part in parts if _has_identity(part) and not _is_shared(part)]
+
     def is_outdated(self) -> bool:
-        frame, parts = _split(self._value)
+        frame, parts = _split(self._value, self._keeps_identity)
         return frame != self._frame or not all(map(_same, parts, self._parts))
 
     def restore(self) -> Any:
@@ -163,6 +187,35 @@ class Snapshot:
             ) from error
 
 
+def _on_copy(fn: Callable[[Any], Any], value: Any, take: Callable[[Any], Any]) -> Any:
+    """`fn` of a copy of `value`. An object that may be a key stays, with its state copied."""
+    copy = Snapshot(value, take, keeps_identity=True)
+    if not copy.objects:
+        return fn(copy.restore())
+    with _copied_states(copy.objects, take) as states:
+        result = fn(copy.restore())
+        is_edited = any(state.is_outdated() for state in states)
+        return Snapshot(result, lambda array: array).restore() if is_edited else result
+
+
+@contextlib.contextmanager
+def _copied_states(objects: list[Any], take: Callable[[Any], Any]) -> Iterator[list[Snapshot]]:
+    own: dict[Any, dict[str, Any]] = {}
+    watch = lambda a: a if isinstance(a, np.ndarray) and not a.flags.writeable else _copy(a)
+    try:
+        for _ in range(_DEPTH):
+            level, objects = [obj for obj in dict.fromkeys(objects) if obj not in own], []
+            for obj in level:
+                own[obj] = vars(obj)
+                state = Snapshot(own[obj], take, keeps_identity=True)
+                object.__setattr__(obj, "__dict__", state.restore())
+                objects += state.objects
+        yield [Snapshot(vars(obj), watch, keeps_identity=True) for obj in own]
+    finally:
+        for obj, original in own.items():
+            object.__setattr__(obj, "__dict__", original)
+
+
 class Guard:
     """Calls a function that may edit its argument, on a copy of that.
 
@@ -176,7 +229,7 @@ class Guard:
 
     def call(self, fn: Callable[[Any], Any], value: Any) -> Any:
         if self._writes:
-            return fn(Snapshot(value, _copy).restore())
+            return _on_copy(fn, value, _copy)
         lent: list[np.ndarray] = []
         watched: list[tuple[np.ndarray, np.ndarray]] = []
 
@@ -194,16 +247,15 @@ class Guard:
             lent[-1].flags.writeable = False
             return lent[-1]
 
-        given = Snapshot(value, take).restore()
         try:
-            result = fn(given)
+            result = _on_copy(fn, value, take)
         except Exception:
             if not lent:
                 raise
         else:
             self._writes = not all(_same(*pair) for pair in watched)
             return result
-        result = fn(Snapshot(value, _copy).restore())
+        result = _on_copy(fn, value, _copy)
         self._writes = True
         return result
 

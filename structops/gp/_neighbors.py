@@ -61,7 +61,8 @@ def from_neighbors(
         error = rounding_of_sum(2 * jnp.sum((column * x) ** 2), 0, jnp.abs(y).max())
         # The noise's share of the variance doesn't cancel, and is most of a small one.
         variance = jnp.maximum(own - explained, jnp.sum(each * weights**2))
-        return weights @ y, explained, is_lost(error[None], variance, own, each[:1])
+        lost = is_lost(error[None], variance, own, each[:1], jnp.nan_to_num(y.var(where=real)))
+        return weights @ y, explained, lost
 
     mean, explained, lost = map_chunks(jax.vmap(one), np.arange(len(prior)), width=16 * count**2)
     return guarded((mean, positive_part(prior - explained)), lost, UNRESOLVED)

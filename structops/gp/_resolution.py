@@ -31,16 +31,21 @@ UNRESOLVED = (
 _SAMPLES = 16  # So many observations of each process are tried.
 _SHARE = 0.25  # Of the standard deviation, which the typical error of a mean may reach.
 _ROUNDINGS = 3  # Of the prior's variance, which is the typical error of a posterior's.
+_JITTER = 10  # Noise up to so many roundings of the prior, as 1e-6 is in float32, is a jitter.
 
 
-def is_lost(error: Array, variance: Array, prior: Array, noise: Array) -> Bool[Array, "..."]:
+def is_lost(
+    error: Array, variance: Array, prior: Array, noise: Array, spread: Array | float
+) -> Bool[Array, "..."]:
     """Whether points, along the last axis, have means with too large an `error`, or no variance.
 
-    Noise that is itself lost beside the prior asks for interpolation, and so for no variance.
+    Noise that is itself lost beside the prior asks for interpolation, and so for no variance. The
+    targets' own variance, `spread`, stands in for a smaller prior, so that their unit is no matter.
     """
-    rounding = jnp.finfo(prior.dtype).eps * jnp.where(prior > 0, prior, jnp.inf)
-    shares = error**2 / (jnp.maximum(variance, 0) + rounding)
-    resolved = jnp.where(noise > 4 * rounding, variance / rounding, jnp.inf)
+    eps = jnp.finfo(prior.dtype).eps
+    rounding = eps * jnp.where(prior > 0, prior, jnp.inf)
+    shares = error**2 / (jnp.maximum(variance, 0) + jnp.maximum(rounding, eps * spread))
+    resolved = jnp.where(noise > _JITTER * rounding, variance / rounding, jnp.inf)
     return (shares.mean(-1) > _SHARE**2) | (resolved.mean(-1) < _ROUNDINGS)
 
 
@@ -79,14 +84,15 @@ def is_unresolved(
     noise = jnp.broadcast_to(model.noise, n).astype(dtype)
     prior = op._entries(chosen.ravel(), chosen.ravel()).reshape(chosen.shape).astype(dtype)
 
-    error = jnp.zeros_like(prior)
+    error = scatter = jnp.zeros_like(prior)
     if solved is not None and getattr(model.solver, "rtol", None) is None:  # Or the user chose.
         (y, weights), terms = solved, columns * solved[1][:, None]
         # A ragged product adds in a long row, and so rounds more than `total` does.
         means = total(terms) if layout is None else op._matmul(weights[:, None])[chosen, 0]
         residual = (y - noise * weights)[chosen] - means
         error = rounding_of_sum(total(terms**2), residual, y[chosen])
-    judged = lambda variance: (counts > 0) & is_lost(error, variance, prior, noise[chosen])
+        scatter = y[chosen].var(-1, keepdims=True)
+    judged = lambda variance: (counts > 0) & is_lost(error, variance, prior, noise[chosen], scatter)
 
     # A variance is at least what would remain if all but the noise came from its own point. That
     # bound clears most models, and spares them a solve.

@@ -12,7 +12,7 @@ import contextlib
 import traceback
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -38,6 +38,7 @@ class Host(Structure):
     matrix: Any = eqx.field(static=True)
     _shape: tuple[int, int] = eqx.field(static=True)
     _dtype: np.dtype = eqx.field(static=True)
+    _runs_on_host: ClassVar[bool] = True
 
     @property
     def matrix_shape(self) -> tuple[int, int]:

@@ -23,6 +23,12 @@ def as_one_program(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         is_eager = not isinstance(batch_marker(), jax.core.Tracer)
-        return (program if is_eager and mesh_of(args) is None else fn)(*args)
+        return (program if is_eager and _can_compile(args) else fn)(*args)
 
     return call
+
+
+def _can_compile(args: Any) -> bool:
+    """An error on the host would change its type inside a program."""
+    on_host = lambda part: getattr(part, "_runs_on_host", False)
+    return mesh_of(args) is None and not any(map(on_host, jax.tree.leaves(args, is_leaf=on_host)))

@@ -113,3 +113,10 @@ def test_pandas_objects_are_arrays():
     for times in (dates, dates.to_numpy(), pd.Series(zoned), table.assign(t=dates[:2])):
         with pytest.raises(TypeError, match="from an origin"):
             so.Kernel(RBF, times)
+
+
+def test_measurements_and_covariances_are_no_dates(rng):
+    for values in (101325 + 5 * rng.normal(size=1000), 30000 + rng.normal(size=50_000).cumsum()):
+        assert np.array_equal(so.Ragged.from_list([values]).values, values.astype("f"))
+    a = 1e4 * np.exp(-(np.subtract.outer(range(10), range(10)) ** 2) / 2e6)
+    assert np.array_equal(so.Dense(a).to_dense(), a.astype("f"))

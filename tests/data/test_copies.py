@@ -131,3 +131,27 @@ def test_a_generator_that_refills_a_dict():
             yield row
 
     assert [batch["i"].tolist() for batch in Loader(rows(), 2)] == [[0, 1], [2, 3]]
+
+
+class Node:
+    def __init__(self, x, before=None):
+        self.x, self.before = np.full(2, x, np.float32), before
+
+
+def test_a_plain_object_keeps_its_identity_and_its_state():
+    nodes = [Node(0)]
+    for i in range(1, 2000):
+        nodes.append(Node(i, nodes[-1]))
+    labels = {node: i for i, node in enumerate(nodes)}
+    (batch,) = Loader(nodes[-4:], 4, transform=lambda node, _: labels[node])
+    assert_array_equal(batch, range(1996, 2000))
+
+    def edit(node, _):
+        node.x /= 2
+        node.before.x = None
+        return node
+
+    loader = Loader(nodes[1:5], 4, transform=edit, collate=lambda s: np.stack([n.x for n in s]))
+    for _ in range(2):
+        assert_array_equal(next(iter(loader))[:, 0], [0.5, 1, 1.5, 2])
+    assert [node.x[0] for node in nodes[:5]] == [0, 1, 2, 3, 4]

@@ -65,3 +65,9 @@ def test_ordinary_values_are_rounded_silently(values):
 def test_dates_are_kept_with_64_bits():
     with jax.enable_x64(True):
         assert_array_equal(next(iter(Loader(HOURS, 200))), HOURS)
+
+
+def test_ordinary_measurements_may_merge():
+    steps, t = np.random.default_rng(0).normal(size=2000), np.linspace(-20, 20, 2000)
+    for values in (np.tanh(t + 20), 300 + np.exp(-t - 20), 101325 + steps.cumsum(), np.exp(-t * t)):
+        assert np.array_equal(np.concatenate(list(Loader(values, 32))), values.astype("f"))

@@ -111,16 +111,17 @@ def test_julian_dates_keep_their_digits(rng):
     assert_allclose(masked.covariance.to_dense()[1:, 1:], a[1:, 1:], atol=2e-3)
 
 
+@pytest.mark.full(optimized=False)
 def test_a_saved_process_reads_new_points_as_it_did():
     build = lambda x: so.GaussianProcess(so.kernels.RBF(), x, 0.1).condition(X)
-    t = 2.0**20 + np.arange(6)
+    t = 2.0**20 + np.arange(6) + 0.01
     a = np.exp(-(np.subtract.outer(t, t) ** 2) / 2)
     expected = a @ np.linalg.solve(a + 0.1 * np.eye(6), X)
     moved, plain = build(t), build(t.astype("f"))  # Which has no origin, as in version 2.
-    for posterior, others in ((moved, (t, t + 1000, np.zeros(6))), (plain, (t,))):
-        for x in others:
-            assert_allclose(so.load(written(posterior), build(x)).mean(t), expected, atol=1e-4)
-    assert_allclose(so.load(saved(plain), moved).mean(t), expected, atol=1e-4)
+    for x in (t, t + 1000, np.zeros(6)):
+        assert_allclose(so.load(written(moved), build(x)).mean(t), expected, atol=1e-4)
+    for write in (written, saved):
+        assert_allclose(so.load(write(plain), moved).mean(t.astype("f")), expected, atol=1e-4)
     assert_allclose(so.load(saved(moved), moved).mean(t), expected, atol=1e-4)
     with pytest.raises(RuntimeError, match="holds the leaves of one with another"):
         eqx.tree_deserialise_leaves(saved(moved), build(t + 1000)).mean(t)
@@ -142,3 +143,26 @@ def test_new_points_are_matched_by_name_and_must_fit():
     gp = so.GaussianProcess(lambda a, b: eye[a, b], np.arange(6, dtype=np.uint8), 0.1)
     with pytest.raises(ValueError, match="new holds 257, which does not fit uint8"):
         gp.condition(Y).mean(np.array([257]))
+
+
+@pytest.mark.full(optimized=False)
+def test_dates_have_an_origin_only_if_they_need_one():
+    days, k = 2459000.5 + np.arange(6), so.kernels.RBF(3.0)
+    assert np.array_equal(so.Kernel(k, days).x, days)
+    first, second = (so.GaussianProcess(k, days + shift, 0.1).condition(X) for shift in (0, 30))
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    assert_allclose(jax.jit(lambda p, new: p.mean(new))(first, days), second.mean(days + 30), 1e-5)
+    years = 2015 + np.arange(1000) / 365.25
+    entry = so.Kernel(so.kernels.Matern12(0.02), years)[900, 901]
+    assert_allclose(entry, np.exp(-1 / 365.25 / 0.02), 2e-5)
+
+
+@pytest.mark.full(optimized=False)
+@pytest.mark.parametrize(("n", "noise"), [(9, 0.0), (9, 1e-6), (30, 0.01)])
+def test_the_unit_of_the_targets_is_no_reason_to_refuse(n, noise):
+    x = np.linspace(0, 5, n)
+    a = np.exp(-(np.subtract.outer(x, x) ** 2) / 2)
+    expected = a @ np.linalg.solve(a + noise * np.eye(n), np.sin(x))
+    posterior = so.GaussianProcess(so.kernels.RBF(), x, noise).condition(1e4 * np.sin(x))
+    assert_allclose(posterior.mean(x) / 1e4, expected, atol=1e-4)
+    assert_allclose(posterior.mean(x, neighbors=n) / 1e4, expected, atol=1e-4)

@@ -148,3 +148,12 @@ def test_an_operator_whose_product_solves_can_be_solved_with():
         expected = slope(lambda op: jnp.linalg.solve(op.to_dense(), b))
         assert_allclose(slope(lambda op: so.inv(op) @ b), expected, rtol=2e-3)
         assert_allclose(slope(functools.partial(so.solve, b=b, solver=solver)), expected, rtol=2e-3)
+
+
+@pytest.mark.full(optimized=False)
+def test_the_inverse_diagonal_of_unsymmetric_segments_plus_low_rank():
+    x = so.Ragged.from_list([np.linspace(0, 9, n, dtype="f") for n in (30, 50)])
+    roots = so.cholesky(so.Kernel(so.kernels.RBF(), x).add_diagonal(1.0))
+    op = so.block_diag(roots) + so.LowRank(jnp.ones((80, 1)))
+    expected = np.linalg.inv(np.asarray(op.to_dense(), float)).diagonal()
+    assert_allclose(so.inv(op).diagonal(), expected, atol=1e-5)

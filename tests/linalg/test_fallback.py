@@ -75,4 +75,4 @@ def test_small_members_and_columns_are_right_on_their_own_scale(solver, rng):
     member = lambda s: so.LowRank(u * jnp.sqrt(s)).add_diagonal(s)
     x = quick_jit(lambda: so.solve(jax.vmap(member)(scales), b, solver=solver))()
     unit = np.linalg.solve(np.float64(u) @ u.T + np.eye(70), b / scales)
-    assert_allclose(x * scales[:, None, None] / scales, [unit] * 3, atol=1e-4)
+    assert_allclose(np.asarray(x) * scales[:, None, None] / scales, [unit] * 3, atol=1e-4)

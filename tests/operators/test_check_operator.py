@@ -87,7 +87,7 @@ class NumberLeaf(Cumulative):
         (WrongTranspose, "is off by"),
         (FalselySymmetric, "not symmetric"),
         (NoGradient, "under jvp and grad"),
-        (Concrete, "raised Tracer.* under jit"),
+        (Concrete, "raised Tracer.* in to_dense"),
         (NumberLeaf, r"op\.size is not an array"),
     ],
 )

@@ -360,3 +360,19 @@ def test_bad_arguments_are_refused(tmp_path):
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: so.save(tmp_path / "a", x))(X)
     assert not os.listdir(tmp_path)
+
+
+@slower
+def test_ragged_series_on_the_same_times_are_still_one_series():
+    x = so.Ragged.from_list([np.linspace(0, 3000, 40_000, dtype="f"), X])
+    series = lambda scale: so.Kernel(kernels.Matern12(scale), x)
+    build = lambda scale: so.factorize((series(scale) + series(5.0)).add_diagonal(0.1))
+    loaded = so.load(written(build(1.0)), build(2.0))
+    np.testing.assert_allclose(loaded.logdet(), build(1.0).logdet(), rtol=1e-6)
+
+
+@slower
+def test_a_posterior_must_have_its_outputs_laid_out_as_they_were():
+    process = so.GaussianProcess(lambda a, b: jnp.exp(-((a - b) ** 2)) * jnp.eye(2), X, 0.1)
+    with pytest.raises(ValueError, match="another model"):
+        so.load(written(process.condition(np.ones((6, 2)))), process.condition(np.ones(12)))

@@ -7,10 +7,13 @@ merge, and not their range, keeps padding and outliers from hiding them.
 import numpy as np
 from jaxtyping import Float
 
+from structops._core.narrowing import DATE, LARGE, NOISE
+
 _ROWS, _COLUMNS, _ENTRIES = 512, 4096, 2**15  # The most in a window.
 _FEW_ROWS, _FEW_COLUMNS = 8, 32
-_NOISE = 2.0**-40  # Floats closer than this, relatively, differ only by float64's own rounding.
-_GAP = 1e-4  # Two values may merge if they are closer than this, and than this share of the range.
+_GAP = 1e-4  # Two dates may merge if they are closer than this, and than this share of the range.
+_RANGE = 1e-3  # Smaller values may merge if they are closer than this share of the range.
+_TAIL = 1e3  # Tiny values that span this ratio are the tail of larger ones, and may become 0.
 _SHARE = 0.1  # The share of a column's distinct values that may be lost.
 _REST = 15  # The batches that pass between two windows, unless the values grow.
 
@@ -30,7 +33,10 @@ class Resolution:
         rows = array.real.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
         limits, size = np.finfo(narrow.dtype), _largest(rows[:_FEW_ROWS, :_COLUMNS])
         tiny = size > 0 and max(size, self._size) < limits.tiny and array.size > 1
-        if tiny and (size := _largest(array)) < limits.tiny:
+        if tiny and _largest(array) < min(
+            float(limits.tiny), _TAIL * np.median(abs(rows[rows != 0]))
+        ):
+            size = _largest(array)
             raise ValueError(f"reaches only {size:.3g}, which is too small for {limits.dtype}")
         self._rest, self._wary = self._rest - 1, self._wary or size > 16 * self._size
         if self._rest >= 0 and not self._wary:
@@ -64,13 +70,14 @@ def _check_columns(
     with np.errstate(all="ignore"):
         values = np.sort(window, axis=0)
         narrow, gaps, sizes = values.astype(limits.dtype), np.diff(values, axis=0), abs(values[1:])
-        distinct = (gaps > _NOISE * sizes) & (sizes >= limits.tiny)
+        distinct = (gaps > NOISE * sizes) & (sizes > LARGE)
         merged = distinct & (narrow[1:] == narrow[:-1])
         # Among many columns, one pair will merge by chance.
         least = np.maximum(_SHARE * distinct.sum(axis=0), 1 + (window.shape[1] > _FEW_COLUMNS))
         if not (merged.sum(axis=0) >= least).any():
             return
-        merged &= gaps > _GAP * np.fmin(1, _span(window, 0) if field is None else _span(field))
+        span = _span(window, 0) if field is None else _span(field)
+        merged &= gaps > np.where(sizes > DATE, _GAP * np.fmin(1, span), _RANGE * span)
     for column in np.flatnonzero(merged.sum(axis=0) >= least):
         row = np.argmax(np.where(merged[:, column], gaps[:, column], 0))
         a, b = values[row : row + 2, column].tolist()

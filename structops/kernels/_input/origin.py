@@ -10,10 +10,11 @@ from jax.extend.core import Literal
 
 from structops._core.arrays import is_traced
 from structops._core.closure import Hoisted, Program
-from structops._core.narrowing import NOISE, extremes
+from structops._core.narrowing import LARGE, NOISE, extremes
 
 _FAR, _FAR_RANGE = 2.0**15, 0.25  # Far values are above this, and span at most this share of it.
 _COARSE = 1e-4  # Smaller ones count as far if their type's step is this share of their range.
+_CROWDED = 0.02  # Or if they are large, and it is this share of the gap between points.
 _SAMPLE = 64
 # Each of these moves its result by a constant when its first operand moves by one.
 _FOLLOWS = frozenset(
@@ -57,7 +58,8 @@ def _absolute(program: Program) -> set[int]:
 def find_origin(fields: Sequence[Any], features: int, real: np.dtype) -> tuple[Any, ...] | None:
     """An origin for one field of several sets of points, if they are far from 0 for type `real`.
 
-    It depends on the known points alone, and `real` holds it exactly.
+    It depends on the known points alone, and `real` holds it exactly. Floats that `real` holds
+    exactly need none.
     """
     known = [a for a in fields if may_round(a, real) and not is_traced(a)]
     if not known:
@@ -73,7 +75,11 @@ def find_origin(fields: Sequence[Any], features: int, real: np.dtype) -> tuple[A
     if all(a.dtype.kind in "iu" for a in fields):
         far &= (size * eps > 2) & (span < np.iinfo(jnp.result_type(int)).max)
     else:
-        far &= (size > _FAR) | ((span > NOISE * size) & (size * eps > _COARSE * span))
+        gap = span / max(map(len, columns)) ** (1 / features)
+        is_coarse = (size * eps > _COARSE * span) | ((size > LARGE) & (size * eps > _CROWDED * gap))
+        far &= (size > _FAR) | ((span > NOISE * size) & is_coarse)
+        with np.errstate(over="ignore"):
+            far &= np.any([(np.isfinite(a) & (a.astype(real) != a)).any(0) for a in columns], 0)
     with np.errstate(over="ignore"):
         middle = (low / 2 + high / 2).astype(real).astype(float)
     if any(a.dtype.kind in "iu" for a in fields):

@@ -153,7 +153,8 @@ class Info(eqx.Module):
     Attributes:
         converged: Whether the result is good. Where it isn't, the result is NaN.
         steps: The iterations taken; 0 for a direct method.
-        residual: The largest `|b - op @ x| / |b|` over the columns that were solved.
+        residual: The largest `|b - op @ x| / |b|` over the columns that were solved. It is 0
+            for `inv_quad` of a ragged cross kernel, whose solutions are never formed.
         stderr: The standard error of the log-determinant; 0 where that is exact.
         fallback: Whether the method that `so.explain` names gave way to its fallback.
 

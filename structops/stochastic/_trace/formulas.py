@@ -162,7 +162,9 @@ class Value:
         """The formula is tried with ever more of what relates its inputs to each other."""
         best, parts = Break.JUMP, [switch]
         if switch.name == "div":  # It jumps only if the divisor vanishes with the numerator.
-            parts += {switch.args[1], *switch.args[1].args} - {switch.args[0]}
+            above, below = ({x, *x.args} for x in switch.args)
+            parts += below - above
+            parts += {switch.args[0]}.difference(below, *(x.args for x in below))
         for budget in (0, 2, 8, 40):
             formula, values = self.formula(lambda x: x in parts or switch in x.reach, budget)
             found = break_at(formula, values.index(switch))
@@ -332,7 +334,7 @@ class Walk:
             return None
         facts = _joined(args)
         switches = name in PIECES or name in ("eq", "ne")
-        switches &= name != "div" or args[1].name in ("abs", "sqrt")
+        switches &= name != "div" or args[1].name in ("abs", "sqrt") or _is_kink_of(*args)
         matters = (facts.random and facts.roots) or any(x.open for x in args)
         switches = bool(switches and matters) and not is_numerical(eqn)
         path, function = author_of(eqn) if switches else ("", "")
@@ -469,6 +471,10 @@ def _interpolates(eqn: JaxprEqn) -> bool:
 def row_of(x: Value) -> Value:
     """Any one row of an array."""
     return Value(x.settled(), x.kind, known=x.known)
+
+
+def _is_kink_of(a: Value, b: Value) -> bool:
+    return a.name in ("abs", "max", "min") and b in a.args
 
 
 def _is_positive(name: str, args: Sequence[Value]) -> bool:

@@ -47,7 +47,8 @@ def _factor(view: View, plan: Plan) -> Factor | None:
     if base is None or not view.rank:
         return base
     outer = _outer(view, plan)
-    kind = UpdatedFactor if outer.v is None and base.has_diagonal else WoodburyFactor
+    is_symmetric = outer.v is None and rest.is_symmetric
+    kind = UpdatedFactor if is_symmetric and base.has_diagonal else WoodburyFactor
     if isinstance(base, FilterFactor) and has_one_time(base.op):
         base = base.with_fallback(None)  # The whole has one.
         kind = TrendFactor if outer.v is None else kind
