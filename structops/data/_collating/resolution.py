@@ -13,7 +13,7 @@ _ROWS, _COLUMNS, _ENTRIES = 512, 4096, 2**15  # The most in a window.
 _FEW_ROWS, _FEW_COLUMNS = 8, 32
 _GAP = 1e-4  # Two dates may merge if they are closer than this, and than this share of the range.
 _RANGE = 1e-3  # Smaller values may merge if they are closer than this share of the range.
-_TAIL = 1e3  # Tiny values that span this ratio are the tail of larger ones, and may become 0.
+_COLLAPSE = 0.05  # And those under `LARGE`, than this share of the range so far.
 _SHARE = 0.1  # The share of a column's distinct values that may be lost.
 _REST = 15  # The batches that pass between two windows, unless the values grow.
 
@@ -23,7 +23,7 @@ class Resolution:
 
     def __init__(self) -> None:
         self._window = np.empty((0, 0))
-        self._rest, self._size = 0, 0.0
+        self._rest, self._size, self._range = 0, 0.0, 0.0
         self._wary = True  # Whether a window is judged before it is full.
 
     def check(self, array: np.ndarray, narrow: np.ndarray) -> None:
@@ -33,10 +33,7 @@ class Resolution:
         rows = array.real.reshape(-1, array.shape[-1] if array.ndim > 1 else 1)
         limits, size = np.finfo(narrow.dtype), _largest(rows[:_FEW_ROWS, :_COLUMNS])
         tiny = size > 0 and max(size, self._size) < limits.tiny and array.size > 1
-        if tiny and _largest(array) < min(
-            float(limits.tiny), _TAIL * np.median(abs(rows[rows != 0]))
-        ):
-            size = _largest(array)
+        if tiny and (size := _largest(array)) < limits.tiny and not _is_tail(rows):
             raise ValueError(f"reaches only {size:.3g}, which is too small for {limits.dtype}")
         self._rest, self._wary = self._rest - 1, self._wary or size > 16 * self._size
         if self._rest >= 0 and not self._wary:
@@ -49,10 +46,11 @@ class Resolution:
         full = len(window) == room or (self._window.size > 0 and not alike)
         if full or self._wary:
             is_table = array.ndim <= 2 and width <= _FEW_COLUMNS
-            _check_columns(window, limits, None if is_table else array.real)
+            _check_columns(window, limits, None if is_table else array.real, self._range)
             if width > 1:  # Each row may be a series of its own.
-                _check_columns(rows.flat[:_ROWS][:, None], limits, array.real)
+                _check_columns(rows.flat[:_ROWS][:, None], limits, array.real, self._range)
             self._size = max(self._size, _largest(window))
+            self._range = max(self._range, float(_span(window)))
         if full:
             window, self._rest, self._wary = window[:0], _REST, False
         self._window = window.copy()
@@ -63,21 +61,31 @@ def _largest(values: np.ndarray) -> float:
     return float(sizes.max(where=np.isfinite(sizes), initial=0))
 
 
+def _is_tail(rows: np.ndarray) -> bool:
+    """Whether tiny values climb steeply, towards larger ones beside which they may as well be 0."""
+    sizes = abs(rows).max(axis=1)
+    return bool(np.all(np.diff(sizes) >= 0) and sizes[-1] > 10 * sizes[0])
+
+
 def _check_columns(
-    window: Float[np.ndarray, "rows columns"], limits: np.finfo, field: np.ndarray | None
+    window: Float[np.ndarray, "rows columns"],
+    limits: np.finfo,
+    field: np.ndarray | None,
+    seen: float,
 ) -> None:
     """Columns have the range of the whole `field`, if that is given, and otherwise their own."""
     with np.errstate(all="ignore"):
         values = np.sort(window, axis=0)
         narrow, gaps, sizes = values.astype(limits.dtype), np.diff(values, axis=0), abs(values[1:])
-        distinct = (gaps > NOISE * sizes) & (sizes > LARGE)
+        distinct = (gaps > NOISE * sizes) & (sizes >= limits.tiny)
         merged = distinct & (narrow[1:] == narrow[:-1])
         # Among many columns, one pair will merge by chance.
         least = np.maximum(_SHARE * distinct.sum(axis=0), 1 + (window.shape[1] > _FEW_COLUMNS))
         if not (merged.sum(axis=0) >= least).any():
             return
         span = _span(window, 0) if field is None else _span(field)
-        merged &= gaps > np.where(sizes > DATE, _GAP * np.fmin(1, span), _RANGE * span)
+        small = np.where(sizes > LARGE, _RANGE * span, _COLLAPSE * np.fmax(span, seen))
+        merged &= gaps > np.where(sizes > DATE, _GAP * np.fmin(1, span), small)
     for column in np.flatnonzero(merged.sum(axis=0) >= least):
         row = np.argmax(np.where(merged[:, column], gaps[:, column], 0))
         a, b = values[row : row + 2, column].tolist()

@@ -34,7 +34,8 @@ STEPS = {"lt", "le", "gt", "ge", "lt_to", "le_to", "sign", "floor", "ceil", "rou
 PIECES: dict[str, Callable[..., Any]] = {
     **{name: FUNCTIONS[name] for name in STEPS},
     **dict.fromkeys(["max", "min"], np.greater),
-    **dict.fromkeys(["abs", "atan2", "div"], lambda x, *_: x > 0),
+    **dict.fromkeys(["abs", "atan2"], lambda x, *_: x > 0),
+    "div": lambda a, b: np.add(a > 0, b > 0, dtype=float),
     "rem": lambda a, b: np.trunc(a / b),
     "clamp": lambda low, x, high: np.sign(x - low) + np.sign(x - high),
 }
