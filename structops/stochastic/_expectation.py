@@ -16,10 +16,10 @@ from structops.stochastic._checks import as_scalar
 from structops.stochastic._costs import record_cost
 from structops.stochastic._trace.analysis import Analysis
 from structops.stochastic._trace.evaluation import Evaluation
-from structops.stochastic._trace.formulas import Fault
-from structops.stochastic._trace.jumps import faults_of, guard_inputs, sites_to_score
 from structops.stochastic._trace.named import Named
 from structops.stochastic._trace.program import RETURNED
+from structops.stochastic._trace.smoothness.jumps import faults_of, guard_inputs, sites_to_score
+from structops.stochastic._trace.smoothness.values import Fault
 from structops.stochastic._trace.surrogate import Surrogate, plan
 from structops.stochastic._trace.tracing import Layout, Mode, Names, Scope, Traced, trace, type_of
 

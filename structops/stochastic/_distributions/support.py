@@ -10,7 +10,7 @@ from structops._core.arrays import is_traced
 from structops.stochastic._checks import differentiable_to
 from structops.stochastic._distributions.elementwise import Bernoulli, Categorical, Normal
 from structops.stochastic._distributions.multivariate_normal import MultivariateNormal
-from structops.stochastic._trace.formulas import moving_support
+from structops.stochastic._trace.smoothness.formulas import moving_support
 
 
 def _declared(distribution: Any) -> Any:

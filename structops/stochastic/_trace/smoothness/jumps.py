@@ -11,18 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from structops.stochastic._checks import differentiable_to
-from structops.stochastic._trace.formulas import (
-    Facts,
-    Fault,
-    Root,
-    Value,
-    Walk,
-    fresh,
-    given,
-    row_of,
-    settled,
-)
-from structops.stochastic._trace.pointwise import Break
 from structops.stochastic._trace.program import (
     Body,
     Call,
@@ -32,6 +20,17 @@ from structops.stochastic._trace.program import (
     Scan,
     Site,
     nodes_within,
+)
+from structops.stochastic._trace.smoothness.formulas import Walk, row_of
+from structops.stochastic._trace.smoothness.pointwise import Break
+from structops.stochastic._trace.smoothness.values import (
+    Facts,
+    Fault,
+    Root,
+    Value,
+    fresh,
+    given,
+    settled,
 )
 from structops.stochastic._trace.tracing import Traced
 
