@@ -76,6 +76,21 @@ def crossover(n, solver, solves):
     return likelihood(noisy, *args, solver=solver, key=jax.random.key(0))
 
 
+def process(n, d, predicts, neighbors=None):
+    x = np.random.default_rng(0).uniform(0, n ** (1 / d) / 10, (n, d)).astype(np.float32)
+    x = np.sort(x[:, 0]) if d == 1 else x
+    graph = so.neighbors(x, neighbors) if neighbors else None
+    y = np.sin(x.reshape(n, d).sum(1)) + 0.2 * normal(n)
+    model = lambda p, x, graph: so.GaussianProcess(MATERN(p[0]), x, p[1], graph=graph)
+
+    def predict(p, x, y, graph):
+        posterior = model(p, x, graph).condition(y)
+        return posterior.mean(x[::4] + 0.01), posterior.variance(x[::4] + 0.01)
+
+    loss = lambda p, x, y, graph: model(p, x, graph).log_prob(y)
+    return predict if predicts else jax.value_and_grad(loss), [1.0, 0.05], x, y, graph
+
+
 def ragged(name):
     from ragged_segments import batch
 
@@ -133,6 +148,11 @@ def programs():
         ),
     ]:
         yield f"structure, {name}", of(likelihood, make, arrays, normal(n, seed=1))
+    sizes = {"dense": (1000, 2), "series": (200_000, 1), "neighbours": (20_000, 2)}
+    for name, (n, d) in sizes.items():
+        for what in ("likelihood", "prediction"):
+            count = 20 if name == "neighbours" else None
+            yield f"process, {name}, {what}", of(process, n, d, what == "prediction", count)
     for name in ("GPs", "softmax", "attention"):
         yield f"ragged, {name}", of(ragged, name)
     for name, estimator in {
