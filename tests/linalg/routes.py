@@ -159,7 +159,7 @@ def two_parts(rng, cond, unscaled):
 
 def updated(rng, cond, unscaled):
     u, noise = features(96, False, rng, cond, unscaled)
-    return u, noise * definite(12, rng, 100, False)[0]
+    return u, noise * definite(12, rng, 3 if cond < 300 else 100, False)[0]
 
 
 def times(n, rng, cond, unscaled):

@@ -70,7 +70,7 @@ def test_two_tight_clusters_are_solved_as_well_as_by_cholesky(rng):
         x = (0.1 * rng.normal(size=(N, 8)) + centre * rng.choice([-1, 1], (N, 1))).astype("f")
         a, b = rbf(x) + 1e-3 * np.eye(N), rng.normal(size=N).astype("f")
         found, info = solve(x, b)
-        assert norm(a @ found - b) / norm(b) < min(2 * info.residual, 1e-2)
+        assert norm(a @ np.asarray(found) - b) / norm(b) < min(2 * info.residual, 1e-2)
 
 
 @pytest.mark.full
@@ -264,7 +264,7 @@ def test_the_residual_comes_from_exact_distances(rng):
     x = (0.1 * rng.normal(size=(300, 8)) + 2.4 * rng.choice([-1, 1], (300, 1))).astype("f")
     a, b = rbf(x) + 1e-3 * np.eye(300), rng.normal(size=300).astype("f")
     found, info = so.solve(noisy(x, 1e-3), b, solver=so.CG(), return_info=True)
-    assert norm(a @ found - b) / norm(b) < min(2 * info.residual, 3e-3)
+    assert norm(a @ np.asarray(found) - b) / norm(b) < min(2 * info.residual, 3e-3)
 
 
 def test_a_failing_inverse_raises_every_time():

@@ -241,7 +241,8 @@ def first_failure(*checks: tuple[Bool[ArrayLike, ""], int]) -> Int[Array, ""]:
     """The status of the first `(failed, status)` that did fail."""
     status = jnp.zeros((), jnp.int32)
     for failed, cause in reversed(checks):
-        status = jnp.where(failed, int(cause), status)
+        # JAX 0.10.1 can't map a choice between two constants over an Explicit axis.
+        status += jnp.asarray(failed, bool).astype(jnp.int32) * (int(cause) - status)
     return status
 
 
@@ -251,7 +252,7 @@ def nan_if_failed(value: Array, status: Int[Array, "*batch"], rows: Ragged | Non
     If `value` has a row for each slot of `rows`, the members are its segments.
     """
     status = status if rows is None else lookup(status, rows.segment_ids)
-    scale = jnp.where(status == 0, 1, jnp.nan).astype(value.dtype)
+    scale = jnp.where(status == 0, 1 + status, jnp.nan).astype(value.dtype)  # As above.
     return value * scale.reshape(scale.shape + (1,) * (value.ndim - scale.ndim))
 
 
