@@ -2,11 +2,10 @@
 
 from typing import Any, TypeAlias, TypedDict
 
-import jax.numpy as jnp
 from jaxtyping import ArrayLike, Float
 
 from structops._core.arrays import check_fixed
-from structops.linalg._protocol.report import Report, raise_if_failed
+from structops.linalg._protocol.report import Report, one_or_nan, raise_if_failed
 from structops.linalg._protocol.solvers import Solver
 from structops.operators import _simplify
 from structops.operators._algebra import check_square
@@ -43,7 +42,7 @@ def unless_failed(op: Operator, report: Report, throw: bool) -> Operator:
     """`op`, or an operator of NaN."""
     if throw:
         return spoiled_operator(op, report.status != 0)
-    factor = jnp.where(report.status == 0, 1.0, jnp.nan)
+    factor = one_or_nan(report.status)
     if isinstance(op, Dense):
         return at_least(Dense(op.a * factor), symmetry(op))
     return _simplify.scale(op, factor)

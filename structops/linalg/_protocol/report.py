@@ -246,13 +246,18 @@ def first_failure(*checks: tuple[Bool[ArrayLike, ""], int]) -> Int[Array, ""]:
     return status
 
 
+def one_or_nan(status: Int[Array, "*batch"]) -> Float[Array, "*batch"]:
+    """A weakly typed factor that spoils what has failed. See `first_failure` for its spelling."""
+    return jnp.where(status == 0, 1 + status, jnp.nan)
+
+
 def nan_if_failed(value: Array, status: Int[Array, "*batch"], rows: Ragged | None = None) -> Array:
     """`value`, with NaN for the failed members and for their derivatives.
 
     If `value` has a row for each slot of `rows`, the members are its segments.
     """
     status = status if rows is None else lookup(status, rows.segment_ids)
-    scale = jnp.where(status == 0, 1 + status, jnp.nan).astype(value.dtype)  # As above.
+    scale = one_or_nan(status).astype(value.dtype)
     return value * scale.reshape(scale.shape + (1,) * (value.ndim - scale.ndim))
 
 
