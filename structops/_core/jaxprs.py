@@ -65,17 +65,22 @@ def _inlined(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     return evaluate(eqn.params["jaxpr"].jaxpr, *eqn.params["jaxpr"].consts, *args)
 
 
-def without_side_work(fn: Callable[[], Any]) -> Any:
-    """`fn()`, without running what its result does not depend on, even if that has effects."""
-    closed, shapes, static = eqx.filter_make_jaxpr(fn)()
-    jaxpr: Any = closed.jaxpr
+def live_equations(jaxpr: Any) -> list[Any]:
+    """The equations that a jaxpr's results depend on."""
     needed, eqns = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}, []
     for eqn in reversed(jaxpr.eqns):
         if not needed.isdisjoint(eqn.outvars):
             needed.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
             eqns.append(eqn)
+    return eqns[::-1]
+
+
+def without_side_work(fn: Callable[[], Any]) -> Any:
+    """`fn()`, without running what its result does not depend on, even if that has effects."""
+    closed, shapes, static = eqx.filter_make_jaxpr(fn)()
+    jaxpr: Any = closed.jaxpr
     values = dict(zip(jaxpr.constvars, closed.consts, strict=True))
-    values = run_equations(eqns[::-1], values, bind)
+    values = run_equations(live_equations(jaxpr), values, bind)
     outs = [jnp.asarray(read(values, atom)) for atom in jaxpr.outvars]
     return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), outs), static)
 

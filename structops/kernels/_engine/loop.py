@@ -4,16 +4,19 @@ import contextvars
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.export import is_symbolic_dim
 from jaxtyping import Array
 
+from structops._core.folds import any_true
 from structops._core.jaxprs import equations_within
 from structops._core.tiles import Tiling, Types, pick
+from structops.kernels._engine.matvec import with_quick_matvecs
 
 # Entries in a tile. On a CPU it stays in cache; an accelerator needs more work for each launch.
 CPU_AREA = 2**19
@@ -69,6 +72,36 @@ class MatrixTiling(Tiling):
         return super().derived(kept, linear, weights=weights, **changes)
 
 
+class NearTiling(MatrixTiling):
+    """Only the tiles that may hold a row and a column within reach of each other.
+
+    The first inputs are the `(d, n)` places of the rows, those of the columns, and the inverse of
+    the reach along each axis. If any input is not finite, no tile is left out, so that NaN spreads.
+    """
+
+    layout_inputs: ClassVar[int] = 3
+
+    def columns_of(self, tile: tuple[int, int], args: Sequence[Array]) -> Callable[[Array], Array]:
+        """A function that says which tiles to visit, in one row of tiles."""
+
+        def box(places: Array, size: int) -> tuple[Array, Array]:
+            n = places.shape[1]
+            starts = np.minimum(np.arange(0, n, size, dtype=np.int32), n - size)
+            parts = jax.vmap(lambda at: lax.dynamic_slice_in_dim(places, at, size, 1))(starts)
+            ends = tuple(np.array([np.inf, -np.inf], parts.dtype))
+            both = lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1]))
+            return lax.reduce((parts, parts), ends, both, [2])
+
+        (low, high), (first, last) = map(box, args[:2], tile)
+        broken = any_true(jnp.concatenate([~jnp.isfinite(arg).ravel() for arg in args]))
+
+        def near(row: Array) -> Array:
+            gaps = jnp.maximum(jnp.maximum(first - high[row][None], low[row][None] - last), 0)
+            return broken | (jnp.sum((gaps * args[2][None]) ** 2, axis=1) <= 1)
+
+        return near
+
+
 def _run(tiling: MatrixTiling, area: int, *args: Array) -> list[Array]:
     """Carry out `tiling`, in tiles of about `area` entries."""
     for side, size in enumerate(tiling.shape):
@@ -87,7 +120,9 @@ def _run(tiling: MatrixTiling, area: int, *args: Array) -> list[Array]:
         if largest > 4 * max([area, *map(_size, parts)]):
             tile = _tile_shape(tiling, 2 * area * math.prod(tile) // largest)
     if tile != tiling.shape:
-        return _loop(tiling, function, tile, args)
+        parts = [_part_type(arg, axes, tile) for arg, axes in zip(args, tiling.inputs, strict=True)]
+        quick = with_quick_matvecs(function, *parts) if lowers_for_cpu.get() else function
+        return _loop(tiling, quick, tile, args)
     return [out / 2 if tiling.cover == "triangle" else out for out in function(*args)]
 
 
@@ -201,18 +236,30 @@ def _loop(
         share = part_of(total, axes, at) + drop_overlap(share, axes, at)
         return lax.dynamic_update_slice(total, share, corner, allow_negative_indices=False)
 
+    near = tiling.columns_of(tile, args) if isinstance(tiling, NearTiling) else None
+
+    def after(row: Array, column: Array) -> tuple[Array, Array]:
+        if near is None:
+            ended, column, first = column + 1 == counts[1], column + 1, jnp.int32(0)
+        else:
+            later = near(row) & (jnp.arange(counts[1], dtype=jnp.int32) > column)
+            column, first = (lax.argmax(live, 0, jnp.int32) for live in (later, near(row + 1)))
+            ended = column == 0
+        row += ended.astype(jnp.int32)
+        return row, jnp.where(ended, row if triangle else first, column)
+
     # Each step slices the next one's inputs. A slice made in the same step would be fused into the
     # tile's arithmetic, which XLA's CPU compiler then fails to vectorise: ten times slower.
-    def step(state: Any, _: None) -> Any:
+    def step(state: Any) -> Any:
         at, parts, totals = state
         shares = function(*(a if p is None else p for a, p in zip(args, parts, strict=True)))
         totals = [add(*each, at) for each in zip(totals, shares, tiling.outputs, strict=True)]
-        ended = at[1] + 1 == counts[1]
-        row = at[0] + ended.astype(jnp.int32)
-        at = row, jnp.where(ended, row if triangle else 0, at[1] + 1)
-        return (at, fetch(at), totals), None
+        at = after(*at)
+        return at, fetch(at), totals
 
     first = jnp.int32(0), jnp.int32(0)
-    zeros = [jnp.zeros(result.shape, result.dtype) for result in tiling.results]
+    state = first, fetch(first), [jnp.zeros(r.shape, r.dtype) for r in tiling.results]
+    if near is not None:
+        return lax.while_loop(lambda state: state[0][0] < counts[0], step, state)[2]
     steps = counts[0] * (counts[0] + 1) // 2 if triangle else counts[0] * counts[1]
-    return lax.scan(step, (first, fetch(first), zeros), length=steps)[0][2]
+    return lax.fori_loop(0, steps, lambda _, state: step(state), state)[2]

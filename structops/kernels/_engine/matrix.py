@@ -12,7 +12,7 @@ from structops._core.closure import Hoisted
 from structops._core.tiles import Bound, sealed, tiled
 from structops.kernels._base import Combination, Constant
 from structops.kernels._engine import function as _function
-from structops.kernels._engine.loop import Axes, MatrixTiling
+from structops.kernels._engine.loop import Axes, MatrixTiling, NearTiling
 from structops.kernels._engine.prepare import Flipped, block_shape
 from structops.kernels._points import Points, count
 
@@ -57,25 +57,29 @@ def sum_tiles(
     outputs: Sequence[tuple[jax.ShapeDtypeStruct, Axes]],
     cover: Literal["grid", "rows", "triangle"] = "grid",
     stride: int = 1,
+    near: Sequence[Array] = (),
 ) -> list[Array]:
-    """The sums of `function(tile, *parts of the weights)` over the tiles of `matrix`."""
+    """The sums of `function(tile, *parts of the weights)` over the tiles of `matrix`.
+
+    `near` holds the first inputs of a `NearTiling`, if far tiles may be left out.
+    """
     leaves, tree = jax.tree.flatten(matrix[1:])
     axes = [
         axes
         for part, axes in zip(matrix[1:], (Axes(), Axes(row=-1), Axes(column=-1)), strict=True)
         for _ in jax.tree.leaves(part)
     ]
-    tiling = MatrixTiling(
-        function=Bound(_of_tile, function, matrix.entries, tree),
+    tiling = (NearTiling if near else MatrixTiling)(
+        function=Bound(_of_tile, function, matrix.entries, tree, len(near)),
         shape=(matrix.rows[1].shape[1], matrix.columns[1].shape[1]),
-        inputs=(*axes, *(axes for _, axes in weights)),
-        weights=(False,) * len(leaves) + (True,) * len(weights),
+        inputs=(*[Axes()] * len(near), *axes, *(axes for _, axes in weights)),
+        weights=(False,) * (len(near) + len(leaves)) + (True,) * len(weights),
         outputs=tuple(axes for _, axes in outputs),
         results=tuple(result for result, _ in outputs),
         cover=cover,
         stride=stride,
     )
-    return tiled(tiling, *leaves, *(weight for weight, _ in weights))
+    return tiled(tiling, *near, *leaves, *(weight for weight, _ in weights))
 
 
 def diagonal(matrix: Matrix) -> Array:
@@ -90,7 +94,8 @@ def _diagonal(entries: Callable[..., Array], tree: Any, *leaves: Array) -> list[
     return [jax.vmap(entry, in_axes=-1)((rows, columns))]
 
 
-def _of_tile(function: Callable[..., Any], entries: Any, tree: Any, *args: Array) -> Any:
+def _of_tile(function: Callable[..., Any], entries: Any, tree: Any, skip: int, *args: Array) -> Any:
+    args = args[skip:]
     tile = entries(*jax.tree.unflatten(tree, args[: tree.num_leaves]))
     return function(tile, *args[tree.num_leaves :])
 

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from structops._core.arrays import promoted
 from structops._core.tiles import Bound
 from structops.kernels._engine import prepare as _prepare
+from structops.kernels._engine import space
 from structops.kernels._engine.distance import exact_if
 from structops.kernels._engine.loop import Axes
 from structops.kernels._engine.matrix import describe, diagonal, is_symmetric, sum_tiles
@@ -23,6 +24,7 @@ from structops.kernels._points import Points
 from structops.kernels._points import count as size
 
 _MIN_TRIANGLE = 2048  # Below this many points, symmetry saves too little.
+_MIN_SORTED = 20_000**2  # Below this many entries, skipping tiles doesn't repay its compiling.
 _MAX_SEPARATE = 16  # Up to this many entries of a kernel's matrix, each has its own product.
 
 
@@ -86,6 +88,7 @@ def matmul(
     """`dense(k, x, y) @ v`, in memory linear in the number of points.
 
     Where `x` and `y` are the very same array, a symmetric kernel computes only half its tiles.
+    A large kernel that decays, in a few dimensions, leaves out the tiles that are negligible.
     `share=(index, count)` gives one of `count` terms that add up to the product, from every
     `count`-th row of each tile. `count` must divide `n`.
     """
@@ -94,12 +97,44 @@ def matmul(
         raise ValueError(f"v must have shape ({width}, columns), but got {v.shape}.")
     large = not jax.export.is_symbolic_dim(size(x)) and size(x) >= _MIN_TRIANGLE
     triangle = x is y and large and is_symmetric(plain(k))
+    if large and share[1] == 1 and _may_skip(plain(k), x, y):
+        return _near_matmul(k, x, None if x is y else y, v)
     return _matmul(k, x, y, v, triangle, *share)
+
+
+def _may_skip(k: Any, x: Any, y: Any) -> bool:
+    if not space.decays(k) or jax.export.is_symbolic_dim(len(y)):
+        return False
+    return len(x) * len(y) >= _MIN_SORTED and 0 < math.prod(x.shape[1:]) <= space.MAX_FEATURES
+
+
+@jax.jit
+def _near_matmul(k: Any, x: Array, y: Array | None, v: Array) -> Array:
+    """The product on points ordered in space, without the tiles that are out of reach.
+
+    Each row of a square kernel holds its peak, beside which an entry under `eps²` of it is nothing.
+    A row of another may hold only tiny entries, so there a tile is left out only if it underflows.
+    """
+    sides = [x] if y is None else [x, y]
+    info = jnp.finfo(working_dtype(k, x, sides[-1]))
+    places = [jax.lax.stop_gradient(p).astype(info.dtype).reshape(len(p), -1) for p in sides]
+    floor = float(info.eps**2 if y is None else info.tiny)
+    reach = space.reach(jax.lax.stop_gradient(plain(k)), floor, places[0][0])
+    orders = [space.together(p, reach) for p in places]
+    sides = [_taken(p, order) for p, order in zip(sides, orders, strict=True)]
+    places = [_taken(p, order).T for p, order in zip(places, orders, strict=True)]
+    near = places[0], places[-1], 1 / reach
+    out = _matmul(k, sides[0], sides[-1], _taken(v, orders[-1]), y is None, 0, 1, near)
+    return jnp.zeros_like(out).at[orders[0]].set(out, unique_indices=True)
+
+
+def _taken(a: Array, order: Array) -> Array:
+    return a.at[order].get(unique_indices=True, mode="promise_in_bounds")
 
 
 @functools.partial(jax.jit, static_argnums=(4, 6))
 def _matmul(
-    k: Any, x: Points, y: Points, v: Array, triangle: bool, index: Any, count: int
+    k: Any, x: Points, y: Points, v: Array, triangle: bool, index: Any, count: int, near: Any = ()
 ) -> Array:
     x = jax.tree.map(lambda field: _own_rows(field, index, count), x)
     matrix = describe(plain(k), x, y, working_dtype(k, x, y), exact=False)
@@ -117,11 +152,11 @@ def _matmul(
     weights = [(v, Axes(column=-2))]
     outputs = [(jax.ShapeDtypeStruct((size(x), v.shape[1]), v.dtype), Axes(row=-2))]
     if not triangle:
-        (rows,) = sum_tiles(matrix, _product, weights, outputs, stride=count)
+        (rows,) = sum_tiles(matrix, _product, weights, outputs, stride=count, near=near)
         return _among_zeros(rows, index, count).astype(out_dtype)
     weights.append((_own_rows(v, index, count).T, Axes(row=-1)))
     outputs.append((jax.ShapeDtypeStruct(v.shape[::-1], v.dtype), Axes(column=-1)))
-    upper, lower = sum_tiles(matrix, _both_products, weights, outputs, "triangle", count)
+    upper, lower = sum_tiles(matrix, _both_products, weights, outputs, "triangle", count, near)
     return (_among_zeros(upper, index, count) + lower.T).astype(out_dtype)
 
 
