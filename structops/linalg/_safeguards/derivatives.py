@@ -12,9 +12,7 @@ from structops._core.arrays import full_precision, own_settings
 from structops._core.derivatives import constant
 from structops.linalg._numerics.norms import non_finite
 from structops.linalg._protocol.report import checked
-from structops.linalg._protocol.view import Difference
 from structops.operators._base import Operator
-from structops.operators._matrices.function import Function
 
 
 def _change(op: Operator, tangent: Operator, x: Array) -> Array | None:
@@ -26,8 +24,7 @@ def _change(op: Operator, tangent: Operator, x: Array) -> Array | None:
 
 def linear_product(op: Operator) -> Callable[[Array], Array]:
     """`op._matmul` in a form that JAX can transpose, which one that checks a solve is not."""
-    may_solve = lambda part: isinstance(part, Function | Difference)
-    if not any(map(may_solve, jax.tree.leaves(op, is_leaf=may_solve))):
+    if not op._may_solve:
         return op._matmul
     return lambda v: jax.jvp(op._matmul, (jnp.zeros_like(v),), (v,))[1]
 

@@ -76,6 +76,7 @@ class Function(Structure):
         return jax.vmap(lambda v: self._function(v), 1, 1)(x).astype(x.dtype)
 
     _rmatmul = Operator._rmatmul
+    _may_solve = Operator._may_solve
 
 
 def _trace(matvec: Callable[..., Any], size: int, dtype: np.dtype | None) -> Hoisted:
