@@ -18,6 +18,7 @@ from structops.linalg._protocol.solvers import Solver
 from structops.operators._base import Operator
 from structops.operators._matrices.dense import adopted
 from structops.operators._ragged.kernel import RaggedKernel, flat_columns
+from structops.operators._trees import Flat, as_flat
 from structops.ragged._ragged import Ragged
 
 
@@ -39,14 +40,15 @@ class Factorization(eqx.Module):
     _factor: Any
     _dtype: Any = eqx.field(static=True)
     _throw: bool = eqx.field(static=True)
-    _solver: Solver | None = eqx.field(static=True, default=None)
+    _solver: Solver | None = None
 
     def solve(
-        self, b: Float[ArrayLike, "..."], *, return_info: bool = False, throw: bool | None = None
-    ) -> Array | Ragged | tuple[Array | Ragged, Info]:
-        """`inv(op) @ b`, with `b` as in `so.solve`."""
-        b, wrap = right_side(self._op, b, "b", self._throws(throw))
-        return self._call(tasks.solve, b, return_info, throw, wrap)
+        self, b: Any, *, guess: Any = None, return_info: bool = False, throw: bool | None = None
+    ) -> Any:
+        """`inv(op) @ b`, with `b` and `guess` as in `so.solve`."""
+        array, wrap = right_side(self._op, b, "b", self._throws(throw))
+        start = first_iterate(self._op, b, array, guess)
+        return self._call(tasks.solve, array, return_info, throw, wrap, *start)
 
     def logdet(
         self, *, return_info: bool = False, throw: bool | None = None
@@ -89,28 +91,38 @@ class Factorization(eqx.Module):
         return self._throw if throw is None else throw
 
     def _call(
-        self, task: Any, b: Any, return_info: bool, throw: bool | None, wrap: Any = lambda x: x
+        self,
+        task: Any,
+        b: Any,
+        return_info: bool,
+        throw: bool | None,
+        wrap: Any = lambda x: x,
+        *start: Array,
     ) -> Any:
-        result, report = _run(task, self, b, return_info, self._throws(throw))
+        result, report = _run(task, self, b, return_info, self._throws(throw), *start)
         return finish((wrap(result), report), return_info, self._throws(throw))
 
 
 @compiled
-def _run(task: Any, f: Factorization, b: Any, measure: bool, throw: bool) -> tuple[Any, Report]:
-    return raising(throw, task)(Prepared(f._matrix, f._factor, f._dtype, measure, True), b)
+def _run(
+    task: Any, f: Factorization, b: Any, measure: bool, throw: bool, *start: Array
+) -> tuple[Any, Report]:
+    return raising(throw, task)(Prepared(f._matrix, f._factor, f._dtype, measure, True), b, *start)
 
 
 def right_side(op: Operator, b: Any, name: str, throw: bool) -> tuple[Array, Callable[..., Any]]:
     """`b` as an array that fits `op`, and what gives a solution the form of `b`.
 
-    That is a vector or a batch of matrices, and an operator is formed. For ragged blocks it is the
-    values of a `Ragged`.
+    That is a vector or a batch of matrices, and an operator is formed. A pytree is the vector of
+    its floats. For ragged blocks it is the values of a `Ragged`.
     """
     if isinstance(op, RaggedKernel):
         slots, columns = flat_columns(op._one.rows, b, name, throw)
         wrap = lambda x: slots._replace(values=x, shapes=b.shapes)
         return columns.reshape(b.values.shape), wrap
     array = adopted(b, name)
+    if (flat := as_flat(array, name, op.matrix_shape[0])) is not None:
+        return flat.vector(), lambda x: flat.holding(x).tree()
     array = array.to_dense() if isinstance(array, Operator) else as_float(array, name, 1)
     n, shape = op.matrix_shape[0], array.shape
     if shape[0 if array.ndim == 1 else -2] != n:
@@ -121,3 +133,28 @@ def right_side(op: Operator, b: Any, name: str, throw: bool) -> tuple[Array, Cal
         )
     broadcast_batches(**{"op": op.batch_shape, name: shape[:-2]})
     return array, lambda x: x
+
+
+def first_iterate(op: Operator, b: Any, array: Array, guess: Any) -> tuple[Array, ...]:
+    """`guess` as `(..., n, k)`, in a tuple that is empty without one. `array` stands for `b`.
+
+    It has the form of `b`, or that of the solution, which also has the batch axes of `op`.
+    """
+    if guess is None or isinstance(op, RaggedKernel):  # Ragged blocks are solved directly.
+        return ()
+    batch = jnp.broadcast_shapes(op.batch_shape, array.shape[:-2])
+    if (form := as_flat(adopted(b, "b"), "b", op.matrix_shape[0])) is not None:
+        flat = Flat.of(guess, "guess")
+        for axes in ((), batch):
+            if flat.shapes in ([axes + shape for shape in form.shapes], [axes + array.shape]):
+                return (flat.vector(axes)[..., None],)
+        raise ValueError(
+            f"guess must have the form of b, with {form.size} floats in arrays of shapes "
+            f"{form.shapes}, but holds {flat.size} in {flat.shapes}."
+        )
+    start, solution = as_float(guess, "guess"), batch + array.shape[-2:]
+    if start.shape not in (array.shape, solution):
+        raise ValueError(
+            f"guess must have the solution's shape, {solution}, but got {start.shape}."
+        )
+    return (start[..., None] if array.ndim == 1 else start,)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 import jax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
@@ -11,7 +11,7 @@ from structops._core.arrays import MAX_BYTES, result_dtype, stored_bytes
 from structops.linalg._api import tasks
 from structops.linalg._api.entry import Options, Square, as_square, finish
 from structops.linalg._api.explain import working_bytes
-from structops.linalg._api.factorization import Factorization, right_side
+from structops.linalg._api.factorization import Factorization, first_iterate, right_side
 from structops.linalg._api.tasks import Prepared
 from structops.linalg._plan import Planner
 from structops.linalg._protocol.compiled import compiled
@@ -23,31 +23,38 @@ from structops.operators._base import Operator
 from structops.operators._ragged.kernel import RaggedKernel
 from structops.ragged._ragged import Ragged
 
+_Tree = TypeVar("_Tree")
+
 
 class _Keyed(Options, total=False):
     key: PRNGKeyArray | None
 
 
+class _Started(Options, total=False):
+    guess: Any
+
+
 @overload
 def solve(
-    op: Square, b: ArrayLike, *, return_info: Literal[False] = False, **options: Unpack[Options]
+    op: Square, b: ArrayLike, *, return_info: Literal[False] = False, **options: Unpack[_Started]
 ) -> Array: ...
 @overload
 def solve(
-    op: Square, b: ArrayLike, *, return_info: Literal[True], **options: Unpack[Options]
+    op: Square, b: ArrayLike, *, return_info: Literal[True], **options: Unpack[_Started]
 ) -> tuple[Array, Info]: ...
 @overload
 def solve(
-    op: Square, b: Ragged, *, return_info: Literal[False] = False, **options: Unpack[Options]
-) -> Ragged: ...
+    op: Square, b: _Tree, *, return_info: Literal[False] = False, **options: Unpack[_Started]
+) -> _Tree: ...
 @overload
 def solve(
-    op: Square, b: Ragged, *, return_info: Literal[True], **options: Unpack[Options]
-) -> tuple[Ragged, Info]: ...
+    op: Square, b: _Tree, *, return_info: Literal[True], **options: Unpack[_Started]
+) -> tuple[_Tree, Info]: ...
 def solve(
     op: Square,
-    b: Float[ArrayLike, "..."] | Ragged,
+    b: Any,
     *,
+    guess: Any = None,
     solver: Solver | None = None,
     return_info: bool = False,
     throw: bool = True,
@@ -56,7 +63,11 @@ def solve(
 
     Args:
         op: A square operator, or a batch.
-        b: As in `np.linalg.solve`: a vector if it has one axis, else `(..., n, k)`.
+        b: As in `np.linalg.solve`: a vector if it has one axis, else `(..., n, k)`. Or a
+            pytree, such as a dict or a module, whose float arrays hold n numbers in all. `x` then
+            has its form.
+        guess: Where an iteration starts, in the form of `x`, such as the last step's solution. It
+            has no derivative, and a direct method has no use for it.
         solver: `Cholesky()`, `LU()`, `CG()` or `GMRES()`. By default the structure decides.
         return_info: Whether to return `(x, info)`: see `so.linalg.Info`.
         throw: Whether a failure raises a `RuntimeError` that names the cause and the remedy,
@@ -68,7 +79,7 @@ def solve(
         >>> print(so.solve(op, jnp.array([1.0, 1.0, 3.0])))
         [0.5 1.  2. ]
     """
-    return _call("solve", op, b, None, solver, return_info, throw)
+    return _call("solve", op, b, None, solver, return_info, throw, guess)
 
 
 @overload
@@ -173,7 +184,16 @@ def factorize(
     return _call("factorize", op, None, key, solver, return_info, throw)
 
 
-def _call(name: str, op: Any, b: Any, key: Any, solver: Any, return_info: bool, throw: bool) -> Any:
+def _call(
+    name: str,
+    op: Any,
+    b: Any,
+    key: Any,
+    solver: Any,
+    return_info: bool,
+    throw: bool,
+    guess: Any = None,
+) -> Any:
     check_options(key, solver)
     blocks, wrap = None, None
     if isinstance(op, RaggedKernel):
@@ -182,8 +202,10 @@ def _call(name: str, op: Any, b: Any, key: Any, solver: Any, return_info: bool, 
     else:
         op = as_square(op, name)
     task, operand = _TASKS[name]
+    start: tuple[Array, ...] = ()
     if operand is not None:
-        b, wrap = right_side(op, b, operand, throw)
+        given, (b, wrap) = b, right_side(op, b, operand, throw)
+        start = first_iterate(op, given, b, guess)
     run = _run
     if (
         blocks is None
@@ -191,7 +213,7 @@ def _call(name: str, op: Any, b: Any, key: Any, solver: Any, return_info: bool, 
         and _passes_memory(op, b, key, solver, name != "solve")
     ):
         run = functools.partial(in_turn_under_vmap, _run)
-    result, report = run(task, op, blocks, b, key, solver, return_info, throw)
+    result, report = run(task, op, blocks, b, key, solver, return_info, throw, *start)
     return finish(
         (wrap(result) if wrap and name == "solve" else result, report), return_info, throw
     )
@@ -222,7 +244,15 @@ _TASKS = {
 
 @compiled
 def _run(
-    task: Any, op: Operator, blocks: Any, b: Any, key: Any, solver: Any, measure: bool, throw: bool
+    task: Any,
+    op: Operator,
+    blocks: Any,
+    b: Any,
+    key: Any,
+    solver: Any,
+    measure: bool,
+    throw: bool,
+    *start: Array,
 ) -> tuple[Any, Report]:
     """`blocks` are those of a ragged kernel, which are solved exactly and need no key."""
     matrix, kept = op if blocks is None else blocks, task is tasks.preparation
@@ -234,7 +264,7 @@ def _run(
         factors = plan.factor_batch(op) if blocks is None else plan.factor_segments(blocks)
         if kept and isinstance(factors, SegmentFactor):
             factors = factors.keeping_factors()
-        result, report = task(Prepared(matrix, factors, dtype, measure), b)
+        result, report = task(Prepared(matrix, factors, dtype, measure), b, *start)
         return Factorization(op, factors, dtype, throw, solver) if kept else result, report
 
     return raising(throw, run)()

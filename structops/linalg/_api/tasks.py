@@ -18,6 +18,7 @@ from structops._core.unchecked import unchecked
 from structops.linalg._protocol.factor import Factor
 from structops.linalg._protocol.report import Report, Status, first_failure, nan_if_failed
 from structops.linalg._protocol.segments import non_finite_in, norm_in
+from structops.linalg._structures.iterative.factor import Iterative
 from structops.linalg._structures.products import check_whole
 from structops.operators._base import Operator
 from structops.operators._batching.mapping import broadcast_map
@@ -54,12 +55,15 @@ def logdet(f: Prepared, b: None) -> tuple[Array, Report]:
     return broadcast_map(one, f.factors)
 
 
-def solve(f: Prepared, b: Array) -> tuple[Array, Report]:
-    def task(factor: Factor, columns: Array) -> tuple[Any, Array, Report]:
-        x, report = factor.solve(columns)
+def solve(f: Prepared, b: Array, guess: Array | None = None) -> tuple[Array, Report]:
+    """`guess` is `(..., n, k)`. Only an iteration on the whole matrix has a use for it."""
+
+    def task(factor: Factor, columns: Array, *start: Array) -> tuple[Any, Array, Report]:
+        x, report = factor.solve(columns, *(start if isinstance(factor, Iterative) else ()))
         return x, x, report
 
-    x, report = _on_columns(task, f, b, False, f.layout)
+    start = () if guess is None else (guess.astype(f.dtype),)
+    x, report = _on_columns(task, f, b, False, f.layout, *start)
     return _shaped(x, f, b), report
 
 
@@ -103,13 +107,13 @@ def _shaped(result: Array, f: Prepared, b: Array) -> Array:
 
 
 def _on_columns(
-    task: Any, f: Prepared, b: Array, logdet: bool, slots: Ragged | None
+    task: Any, f: Prepared, b: Array, logdet: bool, slots: Ragged | None, *others: Array
 ) -> tuple[Any, Report]:
     # A float32 factor can't give a float64 answer, and its type must not claim one.
     dtype = min(result_dtype(f.op, b), f.dtype, key=lambda dtype: dtype.itemsize)
 
-    def one(factor: Factor, op: Operator, columns: Array) -> tuple[Any, Report]:
-        (result, x, report), fixed = task(factor, columns), constant(columns)
+    def one(factor: Factor, op: Operator, columns: Array, *others: Array) -> tuple[Any, Report]:
+        (result, x, report), fixed = task(factor, columns, *others), constant(columns)
 
         def product() -> Array:  # A failure is the report's to raise.
             return unchecked(exact(constant(op))._matmul)(constant(x))
@@ -124,7 +128,7 @@ def _on_columns(
 
     is_matrix = f.layout is None and b.ndim > 1
     columns = b if is_matrix else b.reshape(len(b), math.prod(b.shape[1:]))
-    return broadcast_map(one, f.factors, f.op, columns.astype(f.dtype), core_ndim=2)
+    return broadcast_map(one, f.factors, f.op, columns.astype(f.dtype), *others, core_ndim=2)
 
 
 def _settle(

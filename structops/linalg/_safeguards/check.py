@@ -140,15 +140,18 @@ def check_likelihood(verdict: Array, residual: Float[Array, "*segments k"]) -> A
     )
 
 
-def check_iteration(found: Iterated, tolerance: Tolerance) -> Report:
-    """The report on an iteration. A column that rounding has stalled may stop at the limit."""
+def check_iteration(found: Iterated, tolerance: Tolerance, truncate: bool = False) -> Report:
+    """The report on an iteration. A column that rounding has stalled may stop at the limit.
+
+    If it may `truncate`, then stopping short is noted, and is no failure.
+    """
     allowed = jnp.where(found.stalled, tolerance.limit, tolerance.aim)
-    status = first_failure(
-        (found.non_finite, Status.NON_FINITE),
-        (found.not_positive, Status.NOT_POSITIVE),
-        (~accepts(residual=found.residual, allowed=allowed), Status.NOT_CONVERGED),
-    )
-    report = Report.exact(status, found.x.dtype)
+    short = ~accepts(residual=found.residual, allowed=allowed)
+    checks = [(found.non_finite, Status.NON_FINITE)]
+    if not truncate:
+        checks += [(found.not_positive, Status.NOT_POSITIVE), (short, Status.NOT_CONVERGED)]  # type: ignore[list-item]
+    report = Report.exact(first_failure(*checks), found.x.dtype)
+    report = report._replace(truncated=short | found.not_positive if truncate else None)
     return report._replace(steps=found.steps, residual=jnp.max(found.residual, initial=0))
 
 

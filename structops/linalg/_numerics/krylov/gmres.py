@@ -15,14 +15,25 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from structops.linalg._numerics import lapack
-from structops.linalg._numerics.krylov.iterated import Iterated
+from structops.linalg._numerics.krylov.iterated import Iterated, start_from
 from structops.linalg._numerics.norms import Map, column_scale, non_finite, relative_norm
 
 
 def gmres(
-    matmul: Map, exact: Map, b: Float[Array, "n k"], aim: float, max_steps: int, restart: int
+    matmul: Map,
+    exact: Map,
+    precondition: Map,
+    b: Float[Array, "n k"],
+    aim: float,
+    max_steps: int,
+    restart: int,
+    guess: Float[Array, "n k"] | None = None,
 ) -> Iterated:
-    """`exact` is the same product as `matmul`, without its shortcuts."""
+    """`exact` is the same product as `matmul`, without its shortcuts.
+
+    `precondition` applies `P⁻¹` from the right, which leaves the residual the true one.
+    """
+    product = lambda v: matmul(precondition(v))
     scale = column_scale(b)
     b = b / scale
     target = aim / 2 * jnp.linalg.norm(b, axis=0)
@@ -36,16 +47,17 @@ def gmres(
     def cycle(state: Any) -> Any:
         x, r, residual, stalled, steps = state
         active = unfinished(residual, stalled)
-        update, left, taken = _cycle(matmul, r * active, target, restart, max_steps - steps)
-        x = x + update
+        update, left, taken = _cycle(product, r * active, target, restart, max_steps - steps)
+        x = x + precondition(update)
         r = b - exact(x)
         new = relative_norm(r, b)
         # Rounding has taken over where the true residual no longer follows the predicted one.
         stalled |= active & (new > residual / 2) & (jnp.linalg.norm(r, axis=0) > 2 * left)
         return x, r, new, stalled, steps + jnp.maximum(taken, 1)
 
-    residual = relative_norm(b, b)
-    start = jnp.zeros_like(b), b, residual, jnp.zeros_like(residual, bool), jnp.zeros((), jnp.int32)
+    x, known = start_from(exact, b, None if guess is None else guess / scale)
+    residual = relative_norm(b - known, b)
+    start = x, b - known, residual, jnp.zeros_like(residual, bool), jnp.zeros((), jnp.int32)
     x, _, residual, stalled, steps = jax.lax.while_loop(goes_on, cycle, start)
     return Iterated(x * scale, residual, stalled, steps, non_finite(residual))
 
