@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import structops as so
-from tests.linalg.spectra import NAMES, families, run, slope, value_and_slopes, with_spectrum
+from tests.linalg.spectra import NAMES, families, run, slope, with_spectrum
 from tests.operators.zoo import assert_close, rbf
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -52,28 +52,39 @@ def test_structures_and_derivatives_at_repeated_eigenvalues(name, x64):
 
 @pytest.mark.parametrize("kind", ["dense", "low rank", "matrix-free"])
 def test_derivative_of_the_leading_subspace(kind, x64, rng):
+    """Where the change splits a repeated eigenvalue, forward mode would lack a term."""
     n = N if kind == "matrix-free" else 8
     u = np.linalg.qr(rng.normal(size=(n, 4)))[0] * [3, 3, 2, 1]
     du, x, weights = rng.normal(size=(n, 4)) / n**0.5, rng.normal(size=n), rng.normal(size=n)
 
-    def build(t):
+    def build(t, u):
         op = so.LowRank(u + (t - 1) * du).add_diagonal(-5 * t)
         if kind == "matrix-free":
             return so.Function(lambda v: op @ v, op.shape)
         return op.to_dense() if kind == "dense" else op
 
-    def projection(t):
-        values, vectors = so.eigh(build(t), 3)
+    def projection(t, u):
+        values, vectors = so.eigh(build(t, u), 3)
         return vectors @ (vectors.T @ x) * values.sum()
 
-    def expected(t):
+    def expected(t, u):
         left, sizes, _ = np.linalg.svd(u + (t - 1) * du, full_matrices=False)
         return left[:, :3] @ (left[:, :3].T @ x) * np.sum(sizes[:3] ** 2 - 5 * t)
 
-    value, forward, gradient = value_and_slopes(projection, weights)
-    assert_close(value, expected(1), 1e-9)
-    assert_close(forward, slope(expected), 1e-8)
-    assert_close(gradient, slope(expected) @ weights, 1e-7)
+    @jax.jit
+    def slopes(u):
+        gradient = jax.grad(lambda t: projection(t, u) @ weights)(1.0)
+        return *jax.jvp(lambda t: projection(t, u), (1.0,), (1.0,)), gradient
+
+    for factor, is_tied in ((u, True), (u * [1.2, 1, 1, 1], False)):
+        value, forward, gradient = slopes(factor)
+        exact = slope(lambda t, factor=factor: expected(t, factor))
+        assert_close(value, expected(1, factor), 1e-9)
+        assert_close(gradient, exact @ weights, 1e-7)
+        if is_tied:
+            assert np.isnan(forward).all()
+        else:
+            assert_close(forward, exact, 1e-8)
 
 
 def test_matrix_free_on_hard_spectra(dtype):

@@ -10,7 +10,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from structops._core.arrays import TooLargeError, as_size, result_dtype
 from structops._core.derivatives import constant
 from structops.linalg._api.entry import as_square, finish, unless_failed
-from structops.linalg._numerics.krylov.lobpcg import span_width
+from structops.linalg._numerics.eigenvectors import dense_noise, splitting, tied_with, watched
+from structops.linalg._numerics.krylov.ritz import basis_rows
 from structops.linalg._numerics.norms import non_finite
 from structops.linalg._plan import Planner
 from structops.linalg._protocol.compiled import compiled
@@ -24,10 +25,14 @@ from structops.linalg._protocol.report import (
     raising,
 )
 from structops.linalg._protocol.solvers import as_positive, check_options
-from structops.linalg._structures.iterative.eigenpairs import Settings, largest_eigenpairs
+from structops.linalg._structures.iterative.eigenpairs import (
+    Settings,
+    block_width,
+    largest_eigenpairs,
+)
 from structops.linalg._structures.ragged.functions import segment_spectra
 from structops.linalg._structures.ragged.rule import check_vectors
-from structops.operators._base import Operator
+from structops.operators._base import Operator, transpose
 from structops.operators._matrices.dense import Dense
 from structops.operators._ragged.function import Blocks, RaggedFunction
 from structops.operators._ragged.kernel import RaggedKernel
@@ -46,7 +51,7 @@ def eigh(
     key: PRNGKeyArray | None = None,
     *,
     rtol: float | None = None,
-    max_steps: int = 5000,
+    max_steps: int | None = None,
     max_bytes: float | None = None,
     return_info: bool = False,
     throw: bool = True,
@@ -65,7 +70,7 @@ def eigh(
         key: The seed of that iteration's start. The default is a fixed one.
         rtol: It must reach `|op @ v - value * v| <= rtol * |op|` for each vector; by default 1e-5
             in float32 and 1e-10 in float64.
-        max_steps: The most iterations before it fails.
+        max_steps: The most products before it fails; by default enough for 100,000 vectors.
         max_bytes: The largest dense matrix to form, as in `Cholesky`.
         return_info: Whether to return `((values, vectors), info)`.
         throw: As in `solve`.
@@ -80,7 +85,7 @@ def eigh(
         [ 580. 1180.]
     """
     check_options(key, None)
-    limits = as_positive(rtol, "rtol", below=1), as_size(max_steps, "max_steps", 1)
+    limits = as_limits(rtol, max_steps)
     max_bytes = as_positive(max_bytes, "max_bytes")
     if isinstance(op, RaggedKernel):
         if k is not None:
@@ -95,6 +100,11 @@ def eigh(
     return finish(_run(op, k, key, *limits, max_bytes, throw), return_info, throw, "eigh")
 
 
+def as_limits(rtol: Any, max_steps: Any) -> tuple[float | None, int | None]:
+    steps = None if max_steps is None else as_size(max_steps, "max_steps", 1)
+    return as_positive(rtol, "rtol", below=1), steps
+
+
 @compiled
 def _by_segment(op: Blocks, max_bytes: Any) -> tuple[tuple[Ragged, RaggedFunction], Report]:
     check_vectors(op, Planner.of(result_dtype(op), False, max_bytes=max_bytes))
@@ -105,10 +115,10 @@ def _by_segment(op: Blocks, max_bytes: Any) -> tuple[tuple[Ragged, RaggedFunctio
 
 @compiled
 def _run(
-    op: Operator, k: int | None, key: Any, rtol: Any, max_steps: int, max_bytes: Any, throw: bool
+    op: Operator, k: int | None, key: Any, rtol: Any, max_steps: Any, max_bytes: Any, throw: bool
 ) -> tuple[tuple[Array, Any], Report]:
     plan = Planner.of(result_dtype(op), throw, max_bytes=max_bytes)
-    settings = Settings(rtol or (1e-10 if plan.dtype == jnp.float64 else 1e-5), max_steps)
+    settings = Settings.of(rtol, max_steps, plan.dtype)
     key = jax.random.key(0) if key is None else key
 
     def one(member: Operator, plan: Plan) -> tuple[tuple[Array, Any], Report]:
@@ -140,19 +150,24 @@ def _all(op: Operator, plan: Plan, formed: bool) -> tuple[Array, Any, Report]:
 def _largest(
     op: Operator, plan: Plan, k: int, key: Any, settings: Settings
 ) -> tuple[Array, Array, Report]:
-    width = span_width(k)
+    width = basis_rows(k, block_width(op, k))
     try:
-        modest = plan.replace(max_rows=max(_LARGEST_DENSE, 2 * width), all_vectors=False)
+        modest = plan.replace(max_rows=max(_LARGEST_DENSE, 3 * width // 2), all_vectors=False)
         values, vectors, report = modest.spectrum(op)
     except TooLargeError:
-        if width > len(op):
+        if width >= len(op):
             raise
     else:
         _check_size(op, plan, k)
         chosen = jnp.argsort(values)[-k:]
         report = report.after(first_failure((non_finite(values), Status.NON_FINITE)))
         units = jax.nn.one_hot(chosen, len(op), dtype=plan.dtype, axis=0)
-        return values[chosen], vectors._matmul(units), report
+        found, tied = (
+            vectors._matmul(units),
+            tied_with(values, chosen, dense_noise(values), op.is_psd),
+        )
+        change = transpose(constant(vectors))._matmul(op._matmul(constant(found)))
+        return values[chosen], found + watched(splitting, change, tied), report
     _check_size(op, plan, width)
     return largest_eigenpairs(op, k, key, settings)
 

@@ -7,15 +7,16 @@ tangents can hold. So it gets NaN. Only a primitive's transpose can see that bot
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from structops._core.arrays import own_settings
+from structops._core.arrays import full_precision, own_settings
 from structops._core.derivatives import reciprocal
 from structops.linalg._numerics.norms import rounding_level
 
@@ -36,7 +37,7 @@ def dense_eigh(ties: Ties, a: Array, values: Array, vectors: Array) -> tuple[Arr
 @dense_eigh.defjvp
 def _dense_eigh_jvp(ties: Ties, primals: Any, tangents: Any) -> Any:
     (values, vectors), d_a = dense_eigh(ties, *primals), tangents[0]
-    noise = 4 * rounding_level(len(values), values.dtype) * jnp.max(jnp.abs(values))
+    noise = dense_noise(values)
     with own_settings():
         d_values, turn = first_order(values, vectors.T @ ((d_a + d_a.T) / 2) @ vectors, noise, ties)
         return (values, vectors), (d_values, vectors @ turn)
@@ -46,12 +47,58 @@ def first_order(
     values: Float[Array, " n"], change: Float[Array, "n n"], noise: Array, ties: Ties
 ) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
     """How the eigenvalues move and the vectors turn, for a `change` in the vectors' own basis."""
-    gaps, sizes = values[None] - values[:, None], jnp.abs(values)
-    tied = (jnp.abs(gaps) <= noise) & ~jnp.eye(len(values), dtype=bool)
-    if ties.psd:
-        tied &= (sizes > 4 * jnp.finfo(values.dtype).eps ** 0.5 * sizes.max())[None]
+    tied = tied_with(values, jnp.arange(len(values)), noise, ties.psd)
     d_values, within = _within_p.bind(change, tied, whole=ties.whole)
-    return d_values, reciprocal(gaps, noise) * change + within
+    return d_values, reciprocal(values[None] - values[:, None], noise) * change + within
+
+
+def dense_noise(values: Float[Array, " n"]) -> Float[Array, ""]:
+    """The gap within which a direct method's eigenvalues count as one."""
+    return 4 * rounding_level(len(values), values.dtype) * jnp.max(jnp.abs(values))
+
+
+def tied_with(
+    values: Float[Array, " n"], chosen: Int[Array, " k"], noise: Array, psd: bool
+) -> Bool[Array, "n k"]:
+    """Which other eigenvalues equal each of the `chosen` ones."""
+    own, others = values[chosen][None], jnp.arange(len(values))[:, None] != chosen[None]
+    tied = (jnp.abs(own - values[:, None]) <= noise) & others
+    floor = 4 * jnp.finfo(values.dtype).eps ** 0.5 * jnp.abs(values).max()
+    return tied & (jnp.abs(own) > floor) if psd else tied
+
+
+def splitting(change: Float[Array, "n k"], tied: Bool[Array, "n k"]) -> Float[Array, " k"]:
+    """Zero, or in forward mode NaN for each vector that `change` couples to one that is `tied`."""
+    return lacking(change, lambda change: tied & _stands_out(change, change, (0, 1))).sum(0)
+
+
+def lacking(
+    change: Array, forward: Callable[[Array], Any], backward: Callable[[Array], Any] | None = None
+) -> Array:
+    """The term of a derivative that is zero if it exists, and else NaN.
+
+    `forward` marks the entries of a tangent for which it does not, and `backward` of a cotangent.
+    """
+
+    def marks(test: Any) -> Callable[..., Array]:
+        return lambda _, x: jnp.where(
+            False if test is None else test(x), jnp.nan, jnp.zeros_like(x)
+        )
+
+    # Only a solve may be other than linear in its code, and have a transpose of its own.
+    return jax.lax.custom_linear_solve(lambda x: x, change, marks(forward), marks(backward))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def watched(rule: Callable[..., Array], x: Array, mask: Array) -> Array:
+    """Zeros, whose derivative is `rule(dx, mask)`."""
+    return jnp.zeros_like(jax.eval_shape(rule, x, mask))
+
+
+@watched.defjvp
+@full_precision
+def _watched_jvp(rule: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return watched(rule, *primals), rule(tangents[0], primals[1])
 
 
 def _stands_out(part: Array, whole: Array, axes: tuple[int, ...]) -> Array:
