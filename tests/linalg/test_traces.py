@@ -67,7 +67,7 @@ def test_the_trace_is_unbiased_and_its_error_bar_is_honest(rng):
         a = with_spectrum(i <= rank, rng)
         values, info = estimate(a)
         assert np.all(np.abs(values - np.trace(a.astype(float))) <= 4 * info.stderr)
-        assert info.stderr.max() < 1e-3
+        assert np.median(info.stderr) < 1e-4
 
 
 @slow

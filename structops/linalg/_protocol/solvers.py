@@ -87,7 +87,8 @@ class Iteration(eqx.Module):
 
     def settings(self, **changes: Any) -> Self:
         """This solver without its preconditioner, and so fit for a static field."""
-        return dataclasses.replace(self, **{"preconditioner": None} | changes)
+        changes.setdefault("preconditioner", None)
+        return dataclasses.replace(self, **changes)
 
 
 class CG(Iteration):
