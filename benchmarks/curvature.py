@@ -152,11 +152,7 @@ def eigenvalues(params):
     for kind in ("Gauss-Newton", "Hessian"):
         default = lambda *args, kind=kind: so.eigh(ours(kind, *args), k=5)
         found, info = so.eigh(ours(kind, params, IMAGES), k=5, return_info=True)
-        # The peers have no test of convergence, so they get the fewest steps that are as good.
-        aim, steps = residual(kind, found), int(info.steps) - 4
-        trial = jax.jit(with_matfree, static_argnums=(0, 1))
-        while residual(kind, trial(kind, steps, params, IMAGES)) > aim and steps < 2 * info.steps:
-            steps += 2
+        steps = int(info.steps)  # All three use Lanczos's method, and the peers must be told this.
         peers = [jax.tree_util.Partial(fn, kind, steps) for fn in (with_matfree, with_cola)]
         times, results, _ = race([default, *(lambda *a, f=f: f(*a) for f in peers)], params, IMAGES)
         for values, _ in results:
@@ -164,7 +160,7 @@ def eigenvalues(params):
         left = ", ".join(f"{residual(kind, result):.1e}" for result in results)
         print(
             f"{kind}, top five: {times[0] * 1e3:.0f} ms, {times[0] / times[1]:.2f} times matfree "
-            f"and {times[0] / times[2]:.2f} times CoLA; {info.steps} and {steps} steps; "
+            f"and {times[0] / times[2]:.2f} times CoLA; {steps} steps; "
             f"residuals {left}"
         )
 

@@ -155,6 +155,20 @@ def test_a_solve_runs_the_function_once(solver):
 
 
 @slow
+def test_eigenvalues_do_not_run_the_function_at_each_step():
+    calls, x = [], jnp.geomspace(1e-9, 1, 3000)
+
+    def f(x):
+        jax.debug.callback(lambda: calls.append(1))
+        return jnp.sum(x**3) / 6
+
+    (values, _), info = so.eigh(so.hessian(f, x), k=2, return_info=True)
+    jax.effects_barrier()
+    assert_close(values, x[-2:], 1e-4)
+    assert len(calls) <= 2 < info.steps
+
+
+@slow
 def test_many_columns_go_in_chunks(monkeypatch, cpu_only):
     f = lambda x: jnp.sum(jnp.sin(jnp.outer(x, jnp.linspace(0, 1, 2000))))
     x, v = jnp.linspace(0, 1, 10), np.random.default_rng(0).normal(size=(10, 301)).astype("f")
