@@ -14,8 +14,8 @@ Path = tuple[Any, ...]
 
 # An owner has derived fields. These are its others.
 _GIVEN = {
-    Factorization: ("_op",),
-    Inverse: ("_marker", "op"),
+    Factorization: ("_op", "_solver"),
+    Inverse: ("_marker", "op", "solver"),
     Root: ("_marker", "op"),
     Posterior: ("_model", "_centred"),
     Conditional: ("_marker", "model", "prior", "cross"),

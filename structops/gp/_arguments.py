@@ -37,7 +37,7 @@ _MOVED = (
 
 @on_any_mesh
 def as_model(k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solver: Any) -> Model:
-    check_options(None, solver)
+    check_options(None, solver, "a Gaussian process")
     if holds_ragged(x):
         check_direct(solver)
     values = split_ragged(x, "x")[1] if holds_ragged(x) else x

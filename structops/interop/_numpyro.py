@@ -31,7 +31,7 @@ class Gaussian(Distribution):
     ) -> None:
         op, loc = as_operator(op, "op"), as_float(loc, "loc")
         n = check_square(op, "to_numpyro")
-        check_options(key, solver)
+        check_options(key, solver, "to_numpyro")
         if loc.ndim and loc.shape[-1] not in (1, n):
             raise ValueError(
                 f"loc must be a scalar or have shape (..., {n}), for an operator of shape "

@@ -17,7 +17,7 @@ from structops._core.derivatives import constant
 from structops._core.tiles import Bound
 from structops.linalg._numerics.eigenvectors import Ties
 from structops.linalg._protocol.factor import Factor
-from structops.linalg._protocol.plan import CROSSOVER, REGISTERED, Made, Plan, Spectrum
+from structops.linalg._protocol.plan import CROSSOVER, DENSE_ROWS, REGISTERED, Made, Plan, Spectrum
 from structops.linalg._protocol.report import Report
 from structops.linalg._protocol.solvers import CG, GMRES, LU, Cholesky, Direct, Solver
 from structops.linalg._protocol.view import View, read
@@ -49,6 +49,7 @@ from structops.operators._base import Operator, Symmetry, at_least, symmetry, wi
 from structops.operators._composites.scaled import unscaled
 from structops.operators._composites.sum import terms_of, total
 from structops.operators._matrices.dense import Dense
+from structops.operators._matrices.derivative import has_derivative
 from structops.operators._matrices.diagonal import Identity
 from structops.operators._matrices.triangular import Triangular
 from structops.operators._matrices.zero import Zero
@@ -142,8 +143,10 @@ class Planner(Plan):
         if self.solver is not None:
             return self.solver
         n, fits = op.matrix_shape[0], not self.excess(op)
+        one_solve = not (self.logdet or self.kept or are_many(self.columns, n))
+        if one_solve and n > 2 * DENSE_ROWS and has_derivative(op):  # Forming it takes n products.
+            return CG() if op.is_psd else GMRES()
         if not op.is_psd:
-            one_solve = not (self.logdet or self.kept or are_many(self.columns, n))
             return LU() if fits and not (one_solve and n > CROSSOVER and is_sparse(op)) else GMRES()
         exact = (
             n <= CROSSOVER
@@ -172,7 +175,7 @@ class Planner(Plan):
                 f"An exact logdet is refused: {why}. Pass key= for a stochastic estimate, or "
                 "solver=so.Cholesky(max_bytes=...) for the exact one."
             )
-            found = CGFactor(op, solver, self.key, self.dtype, refusal)
+            found = CGFactor(op, solver, self, refusal)
         else:
             why = excess or f"GMRES gives none, and LU would take {size} of memory"
             refusal = (
@@ -180,7 +183,7 @@ class Planner(Plan):
                 "the operator is positive definite, wrap it in so.psd and pass key= for a "
                 "stochastic estimate."
             )
-            found = GMRESFactor(op.matrix_shape[0], op, solver, refusal)
+            found = GMRESFactor(op, solver, self, refusal)
         return found.with_fallback(self.fallback(op))
 
     def fallback(self, op: Operator, *, whole: bool = False, iterate: bool = False) -> Any:

@@ -10,6 +10,7 @@ from structops.operators._composites.concatenated import block, concatenate
 from structops.operators._composites.kronecker import kron
 from structops.operators._matrices.banded import Banded
 from structops.operators._matrices.dense import Dense
+from structops.operators._matrices.derivative import gauss_newton, hessian, jacobian
 from structops.operators._matrices.diagonal import Diagonal, Identity
 from structops.operators._matrices.function import Function
 from structops.operators._matrices.kernel import Kernel
@@ -36,6 +37,9 @@ __all__ = [
     "block",
     "block_diag",
     "concatenate",
+    "gauss_newton",
+    "hessian",
+    "jacobian",
     "kron",
     "psd",
     "repeat",

@@ -26,6 +26,7 @@ from structops.operators._matrices.dense import adopted, as_operator
 from structops.operators._matrices.diagonal import Diagonal
 from structops.operators._reductions import axes as reductions  # noqa: F401
 from structops.operators._sharding.devices import mesh_of, on_devices
+from structops.operators._trees import Flat, as_flat
 
 
 @as_one_program
@@ -67,11 +68,19 @@ def _times(op: Operator, x: Array, transposed: bool = False) -> Array:
     return (_whole_product if mesh_of(op) is None else _sharded_product)(op, x, transposed)
 
 
+def _times_tree(op: Operator, flat: Flat, transposed: bool) -> Any:
+    """The product with a pytree's floats, in that pytree's form if `op` is square."""
+    product = _times(op, flat.vector()[:, None], transposed)[..., 0]
+    return flat.holding(product).tree() if op.shape[-1] == op.shape[-2] else product
+
+
 def matmul(op: Operator, other: Any) -> Any:
     other = adopted(other, "The right operand of @")
     if isinstance(other, Operator):
         _check_inner(op.shape, other.shape)
         return broadcast_map(_simplify.matmul, op, other)
+    if (flat := as_flat(other, "The right operand of @", op.matrix_shape[1])) is not None:
+        return _times_tree(op, flat, False)
     x = as_float(other, "The right operand of @", 1)
     _check_inner(op.shape, x.shape)
     return _times(op, x[:, None])[..., 0] if x.ndim == 1 else _times(op, x)
@@ -81,6 +90,8 @@ def rmatmul(other: Any, op: Operator) -> Any:
     other = adopted(other, "The left operand of @")
     if isinstance(other, Operator):
         return matmul(other, op)
+    if (flat := as_flat(other, "The left operand of @", op.matrix_shape[0], -1)) is not None:
+        return _times_tree(op, flat, True)
     x = as_float(other, "The left operand of @", 1)
     _check_inner(x.shape, op.shape)
     return _times(op, x[:, None], True)[..., 0] if x.ndim == 1 else _times(op, x.mT, True).mT

@@ -175,6 +175,11 @@ class Operator(Reductions):
         return type(self)._entries is not Operator._entries
 
     @property
+    def _may_solve(self) -> bool:
+        """Whether a product may check a solve, or hold other code that JAX can't transpose."""
+        return True
+
+    @property
     def _strong_dtype(self) -> np.dtype | None:
         """`dtype`, or `None` if the operator is weakly typed, as a Python number is."""
         return np.dtype(self.dtype)

@@ -66,6 +66,10 @@ class Structure(Operator):
         operators = filter(is_operator, self._parts)
         return super()._has_cheap_entries and all(op._has_cheap_entries for op in operators)
 
+    @property
+    def _may_solve(self) -> bool:
+        return any(op._may_solve for op in filter(is_operator, self._parts))
+
     def _rmatmul(self, x: Float[Array, "m k"]) -> Float[Array, "n k"]:
         return self._transpose()._matmul(x)
 

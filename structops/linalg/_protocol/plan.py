@@ -14,7 +14,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from structops._core.arrays import size_excess, stored_bytes
 from structops.linalg._protocol.factor import Factor
 from structops.linalg._protocol.report import Report
-from structops.linalg._protocol.solvers import Cholesky, Direct, Solver
+from structops.linalg._protocol.solvers import (
+    Cholesky,
+    Direct,
+    Solver,
+    has_batch,
+    per_preconditioner,
+)
 from structops.linalg._protocol.view import View
 from structops.operators._base import Operator, at_least, symmetry
 from structops.operators._batching.mapping import vmap
@@ -99,6 +105,8 @@ class Plan(abc.ABC):
 
     def each_member(self, fn: Callable[[Operator, Self], Any], op: Operator) -> Any:
         """`fn` of every matrix in a batch, with a plan that knows how many are stored."""
+        if has_batch(self.solver):
+            return per_preconditioner(lambda m, s: fn(m, self.replace(solver=s)), op, self.solver)
         if not op.batch_shape:
             return fn(op, self)
         plan = self if as_repeat(op) is not None else self.replace(batch=(*self.batch, len(op)))
@@ -106,6 +114,8 @@ class Plan(abc.ABC):
 
     def factor_batch(self, op: Operator) -> Operator:
         """A batch of factors, laid out as `op` is, so that a repeat is factorised once."""
+        if has_batch(self.solver):
+            return self.each_member(lambda member, plan: plan.factor(member), op)
         if not op.batch_shape:
             return self.factor(op)
         repeated, mixed = as_repeat(op), as_stack(op)

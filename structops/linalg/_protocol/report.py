@@ -40,6 +40,7 @@ class Status(enum.IntEnum):
     WRONG_PATTERN = 12
     WRONG_RULE = 13
     EDITED = 14
+    BAD_PRECONDITIONER = 30
 
 
 _MESSAGES = {
@@ -104,6 +105,10 @@ _MESSAGES = {
         "jax.tree.map or an optimiser, so its factor fits no matrix. Change the operator, and call "
         "so.factorize or so.inv on it again."
     ),
+    Status.BAD_PRECONDITIONER: (
+        "The preconditioner is singular or non-finite, or is not symmetric and positive definite "
+        "as CG needs. Add to its diagonal with preconditioner.add_diagonal(...), or leave it out."
+    ),
     Status.WRONG_RULE: (
         "The rule that was registered for this operator disagrees with the operator's own "
         "products. Mend the rule, or pass solver=so.LU() or another solver to go without it."
@@ -151,11 +156,13 @@ class Info(eqx.Module):
     """What `return_info=True` adds to a result. Each field has one entry a member.
 
     Attributes:
-        converged: Whether the result is good. Where it isn't, the result is NaN.
+        converged: Whether the result is good. Where it isn't, the result is NaN, or else the last
+            iterate of a solver that may `truncate`.
         steps: The iterations taken; 0 for a direct method.
         residual: The largest `|b - op @ x| / |b|` over the columns that were solved. It is 0
             for `inv_quad` of a ragged cross kernel, whose solutions are never formed.
-        stderr: The standard error of the log-determinant; 0 where that is exact.
+        stderr: The standard error of a log-determinant or a trace, or of each entry of a diagonal;
+            0 where that is exact.
         fallback: Whether the method that `so.explain` names gave way to its fallback.
 
     Example:
@@ -181,6 +188,7 @@ class Report(NamedTuple):
     residual: Float[Array, "*segments"]
     stderr: Float[Array, "*segments"]
     fallback: Bool[Array, "*segments"] | None = None  # `None` where the program has none.
+    truncated: Bool[Array, "*segments"] | None = None  # Whether it stopped short, as was allowed.
 
     @staticmethod
     def exact(status: Int[ArrayLike, "*segments"], dtype: Any) -> "Report":
@@ -203,6 +211,7 @@ class Report(NamedTuple):
             jnp.maximum(self.residual, later.residual),
             jnp.hypot(self.stderr, later.stderr),
             either(self.fallback, later.fallback),
+            either(self.truncated, later.truncated),
         )
 
     def after(self, status: Int[ArrayLike, "*segments"]) -> "Report":
@@ -225,10 +234,11 @@ class Report(NamedTuple):
     def filled(self) -> "Report":
         """The same, with the leaves that any other report has."""
         never = jnp.zeros(self.status.shape, bool)
-        return self._replace(fallback=never if self.fallback is None else self.fallback)
+        return Report(*self[:4], *(never if flag is None else flag for flag in self[4:]))  # type: ignore[call-arg]
 
     def info(self) -> Info:
-        return Info(self.status == 0, *self.filled()[1:])  # type: ignore[arg-type]
+        status, *facts, truncated = self.filled()
+        return Info((status == 0) & ~truncated, *facts)  # type: ignore[arg-type,operator]
 
 
 def either(*flags: Array | None) -> Array | None:

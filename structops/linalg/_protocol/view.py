@@ -130,6 +130,8 @@ def _is_better_whole(term: Operator, op: Operator) -> bool:
 class Difference(Structure):
     """A PSD matrix that is computed by subtraction, and has the rounding of the larger term."""
 
+    _may_solve = Operator._may_solve
+
     @property
     @abc.abstractmethod
     def cancelled(self) -> Float[Array, ""]:

@@ -42,7 +42,7 @@ class Inverse(Divisible):
 
     op: Operator
     factor: Factor
-    solver: Solver | None = eqx.field(static=True)
+    solver: Solver | None
     throw: bool = eqx.field(static=True)
     planner: type[Plan] = eqx.field(static=True, repr=False)
 

@@ -23,6 +23,7 @@ from structops.linalg._safeguards.derivatives import linear_product
 from structops.linalg._safeguards.verdicts import is_asymmetric
 from structops.operators._base import Operator
 from structops.operators._matrices.dense import Dense
+from structops.operators._matrices.derivative import linearized
 from structops.operators._matrices.kernel import Kernel
 
 _MOST_COLUMNS = 100_000  # By default an iteration may multiply so many vectors.
@@ -68,6 +69,7 @@ def largest_eigenpairs(
     unless all of them are zero to working precision.
     """
     fixed, eps, width = constant(op), float(jnp.finfo(op.dtype).eps), block_width(op, k)
+    fixed = linearized(fixed)
 
     def allowed(values: Array, norm: Array) -> Array:
         is_zero = jnp.max(jnp.abs(values[:k])) <= 2 * eps * norm
@@ -133,7 +135,7 @@ def _eigenpairs_jvp(primals: Any, tangents: Any, *, settings: Settings) -> Any:
     def solve(b: Array) -> Array:
         usual, (fixed, *pairs) = Tolerance.of(None, b.dtype), constant((op, values, vectors))
         tolerance = Tolerance(*(max(level, settings.rtol) for level in usual))
-        matmul: Any = functools.partial(product, fixed._matmul, *pairs)
+        matmul: Any = functools.partial(product, linearized(fixed)._matmul, *pairs)
         inverse = None if preconditioner is None else preconditioner()
 
         def precondition(r: Array) -> Array:

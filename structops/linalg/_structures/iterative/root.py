@@ -31,6 +31,7 @@ from structops.operators._base import Operator, Symmetry
 from structops.operators._composites.sum import split_diagonal
 from structops.operators._exact import exact
 from structops.operators._indexing.selection import Positions
+from structops.operators._matrices.derivative import linearized
 
 _POWER_STEPS = 8
 _MARGIN = 4  # What those steps find is this near the largest eigenvalue, from almost any start.
@@ -56,9 +57,9 @@ class IterativeRoot(Root):
 
     def __init__(self, op: Operator, plan: Plan) -> None:
         self.op, self._symmetry, self.throw = op, Symmetry.PSD, plan.throw
-        self.solver = solver = cast(CG, plan.solver or CG())
+        self.solver = solver = cast(CG, plan.solver or CG()).settings(truncate=False)
         self.falls_back = plan.fallback(op) is not None
-        op = constant(op)
+        op = linearized(constant(op))
         self.top = _largest_eigenvalue(op)
         preconditioner = preconditioner_for(op, solver.rank, op.dtype, neighbors=False)
         self.scales, self.w = preconditioner.root, preconditioner.w
@@ -143,8 +144,9 @@ class IterativeRoot(Root):
         aim, limit = self._tolerance
         allowed = np.clip(max(aim, limit / 100) / self._rule()[1], limit, max(limit, 0.25))
         limits: Any = np.resize(allowed, len(shifts)).astype(b.dtype)
+        op = linearized(self.op)
         found, _ = conjugate_gradients(
-            lambda v, when: exact(self.op, when)._matmul(v) + shifts * v,
+            lambda v, when: exact(op, when)._matmul(v) + shifts * v,
             lambda v: half(half(v / self.scales)) / (self.scales * growth),
             b,
             aim,
