@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from structops._core.arrays import is_traced
-from structops._storage import parts, probes
+from structops._storage import forms, parts, probes
 from structops._storage.internals import Inverse, Model, Root
 from structops._storage.leaves import is_key
 from structops.gp import Posterior
@@ -29,7 +29,10 @@ from structops.ragged import Ragged
 Record = dict[str, Any]
 
 # The static fields that decide a matrix. The others are hints, bounds and settings.
-_STATIC = ("_by_output", "axis", "count", "degree", "kinds", "lower", "offsets", "ranges", "runs")
+_STATIC = (
+    *("_by_output", "axis", "count", "degree", "kinds"),
+    *("lower", "offsets", "ranges", "runs", "flipped"),
+)
 _REMEDY = "Build like as the saved pytree was built."
 
 
@@ -38,6 +41,8 @@ def record(part: Any, is_nested: bool) -> Record:
     found: Record = {}
     if (text := _description(part)) is not None:
         found |= {"is": text, "symmetric": int(_claims_symmetry(part))}
+    if isinstance(part, forms.Scaled):
+        found["constant"] = f"{part.number.value:+.16e}"  # With the digits that its leaf lacks.
     if probes.has_function(part, is_nested):
         numbers = np.full(probes.COUNT + 2, np.nan)
         # A function that can't run here, or is too costly, must not keep a model from being saved.
@@ -138,7 +143,7 @@ def _is_asymmetric(op: Operator) -> bool:
 def _checksum(part: Any) -> int:
     """Of the given arrays, in a form that is the same with 64-bit types on and off."""
     total = 0
-    for leaf in parts.given_leaves(part).values():
+    for leaf in parts.given_leaves(forms.with_scales(part)).values():
         array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         with np.errstate(all="ignore"):
             total = zlib.crc32(array.real.astype("<f4").tobytes(), total)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from structops._core.arrays import is_traced
-from structops._storage import checks, frames, parts
+from structops._storage import checks, forms, frames, parts
 from structops._storage.internals import Model
 from structops._storage.leaves import describe, fits, is_key, is_stored, stored_type
 from structops._storage.parts import Path
@@ -25,7 +25,7 @@ from structops.operators import Operator
 
 TreeT = TypeVar("TreeT")
 
-VERSION = 3
+VERSION = 4
 _VERSION, _HEADER = "__version__", "__header__"
 _REMEDY = "Build like as the saved pytree was built"
 
@@ -74,6 +74,7 @@ def from_arrays(like: TreeT, arrays: Mapping[str, Any]) -> TreeT:
 
 
 def encode(tree: Any, always_header: bool = True) -> dict[str, Any]:
+    tree = forms.with_scales(tree)
     leaves, arrays, types = parts.given_leaves(tree), {}, {}
     for path, name in _leaf_names(leaves).items():
         arrays[name] = _as_array(leaves[path], name)
@@ -105,7 +106,10 @@ def encode(tree: Any, always_header: bool = True) -> dict[str, Any]:
 
 def decode(like: Any, arrays: Mapping[str, Any], source: str) -> Any:
     """`source` is the argument that `arrays` came from. Those of version 2 have no header."""
-    header = _header(arrays, source)
+    header, like = _header(arrays, source), forms.with_scales(like)
+    is_found = lambda tree: set(_leaf_names(parts.given_leaves(tree)).values()) <= set(arrays)
+    if not is_found(like) and is_found(older := forms.with_both_halves(like)):
+        like = older
     if header:
         places = _names(_nodes(like))
         text = lambda path: header["parts"].get(places[path], {}).get("frame", "()")

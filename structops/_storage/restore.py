@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from structops._storage import checks, parts
+from structops._storage import checks, forms, parts
 from structops._storage.leaves import convert, is_stored, kept
 from structops._storage.parts import Path
 from structops._storage.remake import Notes, remake
@@ -24,6 +24,7 @@ def restore(
         for inner in parts.given_leaves(part)
         if inner[0].name in ("x", "y")
     }
+    numbers = forms.constants(like, arrays, records)
 
     def change(path: Path, part: Any) -> Any:
         if path in arrays:
@@ -35,6 +36,6 @@ def restore(
             own = made if type(made) is type(part) else part
             checks.check(own, records.get(path, {}), parts.label(path))
         checks.check_bounds(made, parts.label(path))
-        return made
+        return forms.in_memory(made, numbers.get(path), parts.label(path))
 
     return parts.rebuilt(like, change)

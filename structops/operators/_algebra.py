@@ -1,25 +1,27 @@
 """What the base class's operators do: check shapes, broadcast batches, and simplify."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from structops._core.arrays import as_axis, as_float, result_dtype
+from structops._core.arrays import as_axis, as_float, result_dtype, strong_dtype
 from structops._core.meshes import on_any_mesh
 from structops.operators import _display as display  # noqa: F401
 from structops.operators import _simplify
 from structops.operators._base import Operator, Symmetry, at_least
 from structops.operators._batching.mapping import broadcast_map
 from structops.operators._composites.batch_sum import sum_members
-from structops.operators._composites.scaled import Scaled
+from structops.operators._composites.scaled import Multiple, Number
 from structops.operators._composites.transposed import Transposed as Transposed
-from structops.operators._eager import as_one_program
+from structops.operators._eager import as_one_program, jitted
+from structops.operators._grams import as_gram
+from structops.operators._grams import transposed as transposed
 from structops.operators._indexing.getitem import getitem as getitem
 from structops.operators._indexing.indexed import Indexed as Indexed
 from structops.operators._matrices.dense import adopted, as_operator
@@ -60,7 +62,7 @@ def _product(op: Operator, x: Array, transposed: bool) -> Array:
 
 
 _whole_product = as_one_program(_product)
-_sharded_product = eqx.filter_jit(lambda *args: on_devices(_product, *args))
+_sharded_product = jitted(lambda *args: on_devices(_product, *args))
 
 
 def _times(op: Operator, x: Array, transposed: bool = False) -> Array:
@@ -71,7 +73,8 @@ def matmul(op: Operator, other: Any) -> Any:
     other = adopted(other, "The right operand of @")
     if isinstance(other, Operator):
         _check_inner(op.shape, other.shape)
-        return broadcast_map(_simplify.matmul, op, other)
+        found = as_gram(op, other)
+        return broadcast_map(_simplify.matmul, op, other) if found is None else found
     x = as_float(other, "The right operand of @", 1)
     _check_inner(op.shape, x.shape)
     return _times(op, x[:, None])[..., 0] if x.ndim == 1 else _times(op, x)
@@ -120,9 +123,7 @@ def add(a: Any, b: Any) -> Operator:
 
 
 def negate(op: Operator) -> Operator:
-    return broadcast_map(
-        lambda one: _simplify.scale(one, jnp.asarray(-1.0), Symmetry.SYMMETRIC), op
-    )
+    return broadcast_map(lambda one: _simplify.scale(one, Number(-1.0), Symmetry.SYMMETRIC), op)
 
 
 def subtract(a: Any, b: Any) -> Operator:
@@ -142,11 +143,19 @@ def _presumption(op: Operator, value: Any) -> Symmetry:
     return Symmetry.SYMMETRIC if np.asarray(value).item() < 0 else Symmetry.PSD
 
 
+def _times_number(op: Operator, value: float, like: Array) -> Operator:
+    """`op` times a constant of the formula, which has the type of `like` and is no leaf."""
+    number, at_most = Number(value, strong_dtype(like)), _presumption(op, value)
+    return broadcast_map(lambda one: _simplify.scale(one, number, at_most), op)
+
+
 def multiply(op: Operator, other: Any) -> Operator:
     """The elementwise product. An array broadcasts against the operator, as in NumPy."""
     other = adopted(other, "An operand of *")
     if not isinstance(other, Operator):
         given, other = other, as_float(other, "An operand of *")
+        if isinstance(given, int | np.integer):
+            return _times_number(op, float(given), other)
         scale = functools.partial(_simplify.scale, at_most=_presumption(op, given))
         other = other.reshape((1,) * (2 - other.ndim) + other.shape)
         m, n = op.matrix_shape
@@ -165,7 +174,11 @@ def divide(op: Operator, other: Any) -> Operator:
             "The divisor must be a scalar or an array, but got an operator. For an inverse, use "
             "so.solve."
         )
-    return multiply(op, 1 / as_float(other, "The divisor"))
+    divisor = as_float(other, "The divisor")
+    # NaN can't be static, since it never equals itself.
+    if isinstance(other, int | float | np.number) and other and not math.isnan(other):
+        return _times_number(op, 1 / float(other), divisor)  # type: ignore[arg-type]
+    return multiply(op, 1 / divisor)
 
 
 def check_square(op: Operator, action: str) -> int:
@@ -222,6 +235,6 @@ def psd(op: Any) -> Operator:
     def declare(one: Operator) -> Operator:
         one = at_least(one, Symmetry.PSD)
         # A subclass that overrides `is_psd` does not read the flag, so it needs a wrapper.
-        return one if one.is_psd else at_least(Scaled(one, jnp.asarray(1.0)), Symmetry.PSD)
+        return one if one.is_psd else at_least(Multiple(one, Number(1.0)), Symmetry.PSD)
 
     return broadcast_map(declare, op)

@@ -220,7 +220,7 @@ class Operator(Reductions):
     @on_any_mesh
     def mT(self) -> "Operator":
         """The transpose of the last two axes."""
-        return algebra().broadcast_map(transpose, self)
+        return algebra().transposed(self)
 
     @property
     def T(self) -> "Operator":

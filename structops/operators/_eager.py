@@ -11,7 +11,14 @@ import equinox as eqx
 import jax
 
 from structops.operators._base import batch_marker
+from structops.operators._composites.scaled import with_leaves
 from structops.operators._sharding.devices import mesh_of
+
+
+def jitted(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`eqx.filter_jit(fn)`, where one program serves `2 * op` and `3 * op`."""
+    program = eqx.filter_jit(fn)
+    return lambda *args: program(*with_leaves(args))
 
 
 def as_one_program(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -19,7 +26,7 @@ def as_one_program(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     Within a program that is being traced, `fn` runs as it is, and so constants stay concrete.
     """
-    program = eqx.filter_jit(fn)
+    program = jitted(fn)
 
     def call(*args: Any) -> Any:
         is_eager = not isinstance(batch_marker(), jax.core.Tracer)

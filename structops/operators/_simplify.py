@@ -4,21 +4,32 @@ import functools
 import operator
 from collections.abc import Callable
 
-import jax.numpy as jnp
+import jax
 from jaxtyping import Array, Float
 
 from structops._core.arrays import result_dtype, strong_dtype
-from structops.operators._base import Operator, Symmetry, at_least, symmetry, with_symmetry
+from structops.operators._base import (
+    Operator,
+    Symmetry,
+    at_least,
+    symmetry,
+    transpose,
+    with_symmetry,
+)
 from structops.operators._composites.block_diagonal import BlockDiagonal
+from structops.operators._composites.gram import Gram
 from structops.operators._composites.hadamard import Hadamard
 from structops.operators._composites.kronecker import Kronecker
-from structops.operators._composites.product import Product
+from structops.operators._composites.product import Product, links_of
 from structops.operators._composites.scaled import (
+    Number,
+    Scale,
     Scaled,
     diagonal_operator,
-    diagonal_values,
+    diagonal_or_number,
     is_diagonal,
-    unscale,
+    scale_of,
+    scaled,
     unscaled,
 )
 from structops.operators._composites.sum import Sum, terms_of
@@ -37,13 +48,13 @@ from structops.operators._matrices.triangular import Triangular
 from structops.operators._matrices.zero import Zero
 
 
-def scale(op: Operator, factor: Float[Array, ""], at_most: Symmetry = Symmetry.PSD) -> Operator:
+def scale(op: Operator, factor: Scale, at_most: Symmetry = Symmetry.PSD) -> Operator:
     """`factor * op`. `at_most` withdraws the presumption of PSD, from its parts too."""
     out: Operator
     if isinstance(op, Scaled):
-        out = Scaled(op.op, op.scale * factor)
+        out = scaled(op.op, scale_of(op) * factor)
     elif isinstance(op, Diagonal):
-        out = with_axes(Diagonal(op.d * factor), op._axes)
+        out = with_axes(Diagonal(factor * op.d), op._axes)
     elif isinstance(op, Zero):
         out = Zero(*op.matrix_shape, strong_dtype(op, factor))
     elif isinstance(op, Sum):
@@ -51,7 +62,7 @@ def scale(op: Operator, factor: Float[Array, ""], at_most: Symmetry = Symmetry.P
     elif isinstance(op, BlockDiagonal):
         out = op.map_blocks(lambda block: scale(block, factor, at_most))
     else:
-        out = Scaled(op, factor)
+        out = scaled(op, factor)
     return with_symmetry(out, min(symmetry(op), at_most))
 
 
@@ -69,7 +80,9 @@ def add(a: Operator, b: Operator, at_most: Symmetry = Symmetry.PSD) -> Operator:
     return with_symmetry(out, min(symmetry(*deciding), at_most))
 
 
-def shift(op: Operator, values: Float[Array, "*n"], at_most: Symmetry = Symmetry.PSD) -> Operator:
+def shift(
+    op: Operator, values: Float[Array, "*n"] | Number, at_most: Symmetry = Symmetry.PSD
+) -> Operator:
     """`op` plus a diagonal, given as a vector or as one number."""
     shifted = add(op, diagonal_operator(values, op.matrix_shape[0]), at_most)
     return with_symmetry(shifted, min(symmetry(op), at_most))
@@ -80,7 +93,7 @@ def _as_diagonal(op: Operator) -> Operator:
     inner = unscaled(op)
     if not (isinstance(inner, Kronecker) and all(map(is_diagonal, inner.factors))):
         return op
-    parts = [unscale(op)[0], *map(diagonal_values, inner.factors)]
+    parts = [scale_of(op), *map(diagonal_or_number, inner.factors)]
     if any(part.ndim for part in parts):
         values = op._diagonal()
     else:
@@ -94,7 +107,9 @@ def _as_diagonal(op: Operator) -> Operator:
 
 def _axes_of_sum(*diagonals: Operator) -> Axes | None:
     """A sum of diagonals stays a Kronecker product if they all vary along one and the same axis."""
-    axes, *others = {kronecker_axes(op) for op in diagonals if diagonal_values(op).ndim} or {None}
+    axes, *others = {kronecker_axes(op) for op in diagonals if diagonal_or_number(op).ndim} or {
+        None
+    }
     return None if others or axes is None or sum(varies for _, varies in axes) > 1 else axes
 
 
@@ -115,10 +130,10 @@ def _merge(a: Operator, b: Operator, at_most: Symmetry) -> Operator | None:
     if isinstance(b, Zero):
         return _promoted(a, b)
     if is_diagonal(a) and is_diagonal(b):
-        out = diagonal_operator(diagonal_values(a) + diagonal_values(b), a.matrix_shape[0])
+        out = diagonal_operator(diagonal_or_number(a) + diagonal_or_number(b), a.matrix_shape[0])
         return with_axes(out, _axes_of_sum(a, b))
     if isinstance(a, BlockDiagonal) and a.has_square_blocks and is_diagonal(b):
-        values = diagonal_values(b)
+        values = diagonal_or_number(b)
         if values.ndim:  # Nothing suggests a sign for it, unless the whole is PSD.
             at_most = at_most if a.is_psd else Symmetry.SYMMETRIC
             return a.map_blocks(lambda x, d: shift(x, d, at_most), a.blocks.split(values, 0))
@@ -142,9 +157,9 @@ def _multiply(a: Operator, b: Operator) -> Operator | None:
     if isinstance(a, Zero):
         return Zero(*a.matrix_shape, strong_dtype(a, b))
     if is_diagonal(a):
-        return Diagonal(diagonal_values(a) * b._diagonal().astype(result_dtype(a, b)))
+        return Diagonal(diagonal_or_number(a) * b._diagonal().astype(result_dtype(a, b)))
     if isinstance(a, Scaled):
-        return scale(multiply(a.op, b), a.scale, symmetry(a))
+        return scale(multiply(a.op, b), scale_of(a), symmetry(a))
     if isinstance(a, Dense) and not (is_diagonal(b) or isinstance(b, Zero)):
         return Dense(a.a * b._dense().astype(result_dtype(a, b)))
     if isinstance(a, BlockDiagonal) and isinstance(b, BlockDiagonal) and _aligned(a, b):
@@ -163,13 +178,16 @@ def matmul(a: Operator, b: Operator) -> Operator:
         if isinstance(one, Identity):
             return _promoted(other, one)
     if is_diagonal(a) and is_diagonal(b):
-        out = diagonal_operator(diagonal_values(a) * diagonal_values(b), a.matrix_shape[0])
+        out = diagonal_operator(diagonal_or_number(a) * diagonal_or_number(b), a.matrix_shape[0])
         return with_symmetry(out, symmetry(a, b))
     for one, other in ((a, b), (b, a)):
         if isinstance(one, Scaled) and isinstance(one.op, Identity):
             return scale(
-                other, diagonal_values(one), symmetry(one) if other.is_psd else Symmetry.SYMMETRIC
+                other,
+                diagonal_or_number(one),
+                symmetry(one) if other.is_psd else Symmetry.SYMMETRIC,
             )
+    a, b = _multiplied_out(a), _multiplied_out(b)
     if isinstance(a, LowRank):
         return LowRank(a.u, b._rmatmul(a._right.astype(result_dtype(a, b))))
     if isinstance(b, LowRank):
@@ -179,9 +197,29 @@ def matmul(a: Operator, b: Operator) -> Operator:
         return a.map_blocks(matmul, b.blocks.groups)  # type: ignore[attr-defined]
     if isinstance(a, Kronecker) and isinstance(b, Kronecker) and a.sizes(1) == b.sizes(0):
         return Kronecker(map(matmul, a.factors, b.factors))
-    first, *rest = (f for op in (a, b) for f in (op.factors if isinstance(op, Product) else [op]))
+    first, *rest = *links_of(a), *links_of(b)
     is_square = a.matrix_shape[0] == b.matrix_shape[1]  # No solver has a use for the hint if not.
     return Product([with_patterns(first) if is_square else first, *rest])
+
+
+def _multiplied_out(op: Operator) -> Operator:
+    """`L.T @ L` as the matrix of low rank that it is, where `L` is one."""
+    is_thin = isinstance(op, Gram) and op.is_inferred and isinstance(op.op, LowRank)
+    return functools.reduce(matmul, links_of(op)) if is_thin else op
+
+
+def gram(op: Operator, flipped: bool, is_inferred: bool) -> Operator:
+    """`op @ op.T`, or if it is `flipped`, `op.T @ op`."""
+    part = functools.partial(gram, flipped=flipped, is_inferred=is_inferred)
+    if isinstance(op, Kronecker):
+        return Kronecker(map(part, op.factors))
+    if isinstance(op, BlockDiagonal):
+        return op.map_blocks(part)
+    is_constant = not any(leaf.size for leaf in jax.tree.leaves(op))
+    if isinstance(op, Zero) or (is_diagonal(op) and (is_inferred or is_constant)):
+        pair = (transpose(op), op) if flipped else (op, transpose(op))
+        return at_least(matmul(*pair), Symmetry.PSD)
+    return Gram(op if flipped else with_patterns(op), None, flipped, is_inferred)
 
 
 def _entrywise(fn: Callable[[Array, Array], Array], a: Operator, b: Operator) -> Operator | None:
@@ -206,4 +244,4 @@ def _promoted(op: Operator, other: Operator) -> Operator:
     dtype = strong_dtype(op, other)
     if dtype is None or (op._strong_dtype is not None and dtype == op._strong_dtype):
         return op
-    return scale(op, jnp.ones((), dtype))
+    return scale(op, Number(1.0, dtype))

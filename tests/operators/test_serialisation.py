@@ -34,7 +34,10 @@ FORMAT = {
         lambda: so.Kernel(so.kernels.RBF(1, 2), full(2, 3.0), full(2, 4.0)),
         [M, 1, 2, 3, 4],
     ),
-    "scaled": (lambda: 3 * dense(), [M, M, 1, 3]),
+    "scaled": (lambda: 3.0 * dense(), [M, M, 1, 3]),
+    "multiple": (lambda: 3 * dense(), [M, M, 1]),
+    "gram": (lambda: so.gram(dense()), [M, M, 1]),
+    "gram_with_middle": (lambda: (a := dense()).T @ diagonal() @ a, [M, M, 1, M, 2]),
     "sum": (lambda: diagonal() + dense(), [M, M, 1, M, 2]),
     "add_diagonal": (lambda: dense().add_diagonal(3.0), [M, M, 1, M, M, 3]),
     "product": (lambda: diagonal() @ dense(), [M, M, 2, M, 1]),
@@ -48,7 +51,10 @@ FORMAT = {
     "concatenate": (lambda: so.concatenate([dense(), diagonal()], 0), [M, (1, 0), 1, (1, 0), 2]),
     "stack": (lambda: so.stack([dense(), diagonal()]), [M, FENCE, (1, 0), 1, (1, 0), 2]),
     "repeat": (lambda: so.repeat(dense(), 5), [M, FENCE, M, 1]),
-    "batch_sum": (lambda: so.stack([3 * dense()] * 2).sum(0), [M, (2, 0), (2, 0), 1, 3]),
+    "batch_sum": (
+        lambda: so.stack([3.0 * dense()] * 2).sum(0),
+        [M, (2, 0), (2, 0), 1, 3],
+    ),
 }
 
 

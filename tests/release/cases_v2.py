@@ -341,5 +341,28 @@ def vast(v, n=24_000):
     return so.factorize(op, key=jax.random.PRNGKey(v.rng.randint(1000))), s
 
 
-CASES = ROUTES | v1.CHANGING | NEW | POSTERIORS | {"vast": vast}
+def constants(v):
+    """Its last scale is another in each skeleton."""
+    (a, x), (b, y), s = v1.dense(v), v1.toeplitz(v), v.number()
+    op = so.block_diag(2 * a, 3 * a, -b / 4) + so.Identity(9) - so.LowRank(np.ones((9, 1), "f")) / s
+    return op, v1.blocks(2 * x, 3 * x, -y / 4) + np.eye(9) - 1 / s
+
+
+def mirrored(*parts):
+    """`a.T @ a`, or `a.T @ w @ a`."""
+    return of(lambda a, w=None: a.mT @ a if w is None else a.mT @ w @ a, None, *parts)
+
+
+# Version 4 holds no leaf for a constant in memory, and one half of a product with a transpose.
+FORMULAS = {
+    "constants": constants,
+    "gram": mirrored(v1.dense),
+    "gram-batch": mirrored(v1.mapped),
+    "gram-blocks": mirrored(v1.block_diag),
+    "gram-low-rank": mirrored(v1.low_rank),
+    "gram-middle": mirrored(of(lambda a, b: -a @ b, None, v1.function, v1.dense), v1.kernel),
+    "gram-sparse": of(lambda a: a @ a.T, None, v1.sparse),
+    "factorize-gram": factorize(v1.plus_noise(mirrored(v1.triangular))),
+}
+CASES = ROUTES | v1.CHANGING | NEW | POSTERIORS | FORMULAS | {"vast": vast}
 DICTS = ["factorize-cg-keyed", "posterior-dense", "sqrt-shifted-kron"]  # From `to_arrays` too.

@@ -15,5 +15,6 @@ _NAMES = [
     *("sqrt-shifted-kron", "sqrt-iterative", "sqrt-inducing", "sqrt-ragged", "sqrt-by-segment"),
     *("cholesky-ragged", "cholesky-low-rank", "cholesky-grid", "cholesky-series"),
     *("posterior-masked", "posterior-graph", "posterior-batch", "posterior-ragged"),
+    *v2.FORMULAS,
 ]
 CASES = {name: (v1.CASES | v2.CASES)[name] for name in _NAMES}

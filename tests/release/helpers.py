@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 
 import structops as so
-from tests.release import cases, cases_v2, cases_v3
+from tests.release import cases, cases_v2, cases_v3, cases_v4
 from tests.release.cases import OTHER, SAVED, Model, Values
 
-CASES = {"v1": cases.CASES, "v2": cases_v2.CASES, "v3": cases_v3.CASES}
+CASES = {"v1": cases.CASES, "v2": cases_v2.CASES, "v3": cases_v3.CASES, "v4": cases_v4.CASES}
 LATE = "hidden-arrays", "v1"  # Its skeleton gives the arrays that the file lacks.
 # Without this many of their last arrays, these files of version 2 are whole files of version 1.
 WHOLE = {"vast": 1, "factorize-rule-module": 2, "inv-rule-module": 2, "factorize-linear-stack": 2}
+# And these are whole files of a later release, which has no leaf for a constant or a second half.
+LATER = {"scaled": 1, "gram": 2, "gram-batch": 2, "gram-sparse": 4, "factorize-gram": 3}
 
 
 def archive_of(version):
@@ -25,7 +27,7 @@ def archive_of(version):
 
 def released(name, version="v1"):
     with archive_of(version) as archive:
-        return io.BytesIO(archive.read(f"{name}.{'npz' if version == 'v3' else 'eqx'}"))
+        return io.BytesIO(archive.read(f"{name}.{'eqx' if version in ('v1', 'v2') else 'npz'}"))
 
 
 def is_iterative(name):
@@ -119,7 +121,8 @@ def assert_loads(name, version):
     abstract, expected = traced(name, version)
     like = built(name) if (name, version) == LATE else filled(abstract)
     loaded = so.load(released(name, version), like)
-    if not (version == "v1" and name.startswith(("sqrt", "model"))):  # A dense root stays one.
+    was_dense = version == "v1" and name.startswith(("sqrt", "model"))  # And such a root stays so.
+    if not (was_dense or (name == "gram-low-rank" and version != "v4")):
         assert jax.tree.structure(loaded) == jax.tree.structure(like)
     assert_matches(loaded, expected, exact=not is_iterative(name))
 
@@ -131,6 +134,8 @@ def assert_only_the_whole_fits(name, version):
     with pytest.raises(ValueError, match=f"left over: like takes {len(arrays)},"):
         so.load(saved([*arrays, np.float32(1)]), like)
     for count in range(max(len(arrays) - 8, 0), len(arrays)):
+        if len(arrays) - count == LATER.get(name):
+            continue
         if version == "v1" or WHOLE.get(name) != len(arrays) - count:
             with pytest.raises(ValueError, match="cut short"):
                 so.load(saved(arrays[:count]), like)

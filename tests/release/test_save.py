@@ -56,7 +56,7 @@ def test_any_pytree_keeps_its_values_and_types():
     assert eqx.tree_equal(loaded, everything(1), typematch=True)
     assert loaded["weak"].weak_type
     with np.load(written(everything(1))) as file:
-        assert file["__version__"] == 3
+        assert file["__version__"] == 4
         assert all(isinstance(file[name], np.ndarray) for name in file)
 
 
@@ -334,9 +334,9 @@ def test_damage_is_refused_or_changes_nothing():
 
 def test_a_newer_version_is_refused_by_name():
     file = io.BytesIO()
-    np.savez(file, __version__=4, unknown=json.dumps({}))
+    np.savez(file, __version__=5, unknown=json.dumps({}))
     file.seek(0)
-    with pytest.raises(ValueError, match=r"version 4, from a newer release.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 5, from a newer release.*Upgrade"):
         so.load(file, 0)
 
 

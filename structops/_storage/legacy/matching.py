@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from structops._core.closure import Hoisted
-from structops._storage import frames, parts
+from structops._storage import forms, frames, parts
 from structops._storage.internals import Inverse, Root
 from structops._storage.leaves import describe, fits, is_stored
 from structops._storage.legacy.factors import Factors
@@ -51,6 +51,9 @@ def read_leaves(file: IO[bytes], like: Any) -> Any:
     arrays = _arrays(file)
     if (reading := _as_today(arrays, like)) is None:
         like = frames.with_frames(like, frames.without_origins)
+        reading = _as_today(arrays, like)
+    if reading is None:
+        like = forms.with_both_halves(forms.with_scales(like))
         reading = _as_today(arrays, like) or _as_earlier(arrays, like)
     dense = dict(reading.dense)
     like = parts.rebuilt(like, dense.get) if dense else like

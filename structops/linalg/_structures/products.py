@@ -11,14 +11,17 @@ from jaxtyping import Array, Float
 from structops._core.derivatives import constant
 from structops.linalg._protocol.factor import Factor, Found, Method
 from structops.linalg._protocol.plan import Plan, Rule, of_type
-from structops.linalg._protocol.report import Report
+from structops.linalg._protocol.report import Report, first_failure
 from structops.linalg._protocol.view import View
 from structops.linalg._safeguards.check import Residual, Rounding, check
 from structops.linalg._safeguards.guarded import Guarded
 from structops.linalg._safeguards.verdicts import SOLVES_ONLY
 from structops.linalg._structures.diagonal import DiagonalFactor
+from structops.operators import _simplify
 from structops.operators._base import Operator, transpose
+from structops.operators._composites.gram import Gram
 from structops.operators._composites.product import Product
+from structops.operators._composites.scaled import is_diagonal
 from structops.operators._composites.transposed import Transposed
 
 
@@ -129,6 +132,13 @@ def _product(view: View, plan: Plan) -> Factor | None:
     return ProductFactor(len(op), tuple(factors))
 
 
+def _equal_product(op: Product, plan: Plan) -> tuple[Operator, Array] | None:
+    """`so.gram` keeps the root of a diagonal."""
+    if not (isinstance(op, Gram) and op.middle is None and is_diagonal(op.op)):
+        return None
+    return _simplify.matmul(op.op, op.op), first_failure()
+
+
 def _transposed(view: View, plan: Plan) -> Factor | None:
     inner = plan.structured_factor(view.core.op) if view.is_bare else None
     return None if inner is None else TransposedFactor(len(view.op), inner)
@@ -139,5 +149,5 @@ def _equal_transposed(op: Transposed, plan: Plan) -> tuple[Operator, Array] | No
     return None if found is None else (transpose(found[0]), found[1])
 
 
-RULE = Rule(of_type(Product), _product)
+RULE = Rule(of_type(Product), _product, equal=_equal_product)
 TRANSPOSED_RULE = Rule(of_type(Transposed), _transposed, equal=_equal_transposed)

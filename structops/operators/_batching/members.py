@@ -16,6 +16,7 @@ from jaxtyping import Array, Int
 
 from structops.operators._base import Operator
 from structops.operators._batching.repeat import Repeat, as_repeat
+from structops.operators._composites.scaled import numbers_in, with_leaves
 from structops.operators._matrices.diagonal import without_hints
 
 Places = Int[np.ndarray, " k"]
@@ -184,7 +185,8 @@ def interleave(parts: Sequence[Array], places: Sequence[Places]) -> Array:
 def _by_kind(ops: dict[int, Operator], batch_rank: int) -> list[dict[int, Operator]]:
     """`ops` in sets of like ones, in order of first appearance. A repeat is like no other.
 
-    Grouping is part of the stored format, so operators that differ only in hints lose them.
+    Grouping is part of the stored format, so operators that differ only in hints lose them, and
+    constants in which they differ become leaves.
     """
     kinds: dict[Hashable, list[int]] = {}
     for i, op in ops.items():
@@ -192,16 +194,22 @@ def _by_kind(ops: dict[int, Operator], batch_rank: int) -> list[dict[int, Operat
         kinds.setdefault(i if alone else _kind(op, batch_rank), []).append(i)
     sets: dict[Hashable, list[list[int]]] = {}
     for kind, like in kinds.items():
-        plain = kind if isinstance(kind, int) else _kind(without_hints(ops[like[0]]), batch_rank)
+        is_alone = isinstance(kind, int) or len(kinds) == 1
+        plain = kind if is_alone else _kind(with_leaves(without_hints(ops[like[0]])), batch_rank)
         sets.setdefault(plain, []).append(like)
     rank = {i: place for place, i in enumerate(ops)}
-    return [
-        {
-            i: ops[i] if len(parts) == 1 else without_hints(ops[i])
-            for i in sorted(itertools.chain(*parts), key=rank.__getitem__)
-        }
-        for parts in sets.values()
-    ]
+
+    def joined(parts: list[list[int]]) -> dict[int, Operator]:
+        if len(parts) == 1:
+            return {i: ops[i] for i in parts[0]}
+        numbers = zip(*(numbers_in(ops[like[0]]) for like in parts), strict=True)
+        differ = {place for place, values in enumerate(numbers) if len(set(values)) > 1}
+        order = sorted(itertools.chain(*parts), key=rank.__getitem__)
+        is_hinted = len({_kind(with_leaves(ops[like[0]]), batch_rank) for like in parts}) > 1
+        plain = without_hints if is_hinted else lambda op: op
+        return {i: with_leaves(plain(ops[i]), differ) for i in order}
+
+    return list(map(joined, sets.values()))
 
 
 def _kind(op: Operator, batch_rank: int) -> Hashable:

@@ -12,11 +12,19 @@ from structops.operators._batching.mapping import vmap
 from structops.operators._batching.repeat import as_repeat
 from structops.operators._batching.stack import members_of
 from structops.operators._composites.block_diagonal import BlockDiagonal
-from structops.operators._composites.scaled import diagonal_operator, diagonal_values, is_diagonal
+from structops.operators._composites.scaled import (
+    Number,
+    Scaled,
+    diagonal_operator,
+    diagonal_or_number,
+    diagonal_values,
+    is_diagonal,
+    unscaled,
+)
 from structops.operators._composites.sum import Sum, total
 from structops.operators._indexing.selection import Positions, Selection
 from structops.operators._matrices.dense import Dense
-from structops.operators._matrices.diagonal import Diagonal
+from structops.operators._matrices.diagonal import Diagonal, Identity
 from structops.operators._matrices.low_rank import LowRank
 from structops.operators._matrices.toeplitz import Toeplitz
 from structops.operators._matrices.triangular import Triangular
@@ -74,6 +82,9 @@ def _sum_group(group: Operator) -> Operator:
         return repeated.op * repeated.count
     if isinstance(group, Dense | Diagonal | Toeplitz | Triangular):
         return jax.tree.map(lambda leaf: leaf.sum(0), group)
+    if isinstance(unscaled(group), Identity) and type(group) is not Scaled:
+        number = diagonal_or_number(group) * Number(float(len(group)))
+        return diagonal_operator(number, group.matrix_shape[0])
     if is_diagonal(group):
         values = jax.vmap(diagonal_values)(group)
         summed = jax.lax.reduce_sum(values, (0,))  # Unlike `jnp.sum`, this sum keeps a weak type.

@@ -88,8 +88,8 @@ def _whole_blocks(selection: Selection, size: int) -> range | None:
 
 
 @on_any_mesh
-def kron(a: Any, b: Any) -> Operator:
-    """The Kronecker product `a ⊗ b`, as in `np.kron`. Batch axes broadcast.
+def kron(a: Any, b: Any = None, *others: Any) -> Operator:
+    """The Kronecker product `a ⊗ b ⊗ ...` of its arguments, as in `np.kron`. Batch axes broadcast.
 
     Solves and log-determinants go factor by factor, also with a constant diagonal added if the
     factors are symmetric.
@@ -99,10 +99,15 @@ def kron(a: Any, b: Any) -> Operator:
         >>> print(so.kron(so.Diagonal([1.0, 2.0]), jnp.ones((1, 2))).to_dense())
         [[1. 1. 0. 0.]
          [0. 0. 2. 2.]]
+        >>> so.kron(jnp.ones((2, 3)), so.Identity(4), jnp.ones((5, 1))).shape
+        (40, 12)
     """
+    named = {"a": a} if b is None and not others else {"a": a, "b": b}
+    named |= {f"others[{i}]": other for i, other in enumerate(others)}
+    given = [as_operator(factor, name) for name, factor in named.items()]
 
     def one(*ops: Operator) -> Operator:
-        factors = [f for op in ops for f in (op.factors if isinstance(op, Kronecker) else [op])]
-        return at_least(Kronecker(factors), symmetry(*ops))
+        flat = [f for op in ops for f in (op.factors if isinstance(op, Kronecker) else [op])]
+        return at_least(Kronecker(flat), symmetry(*ops))
 
-    return broadcast_map(one, as_operator(a, "a"), as_operator(b, "b"))
+    return broadcast_map(one, *given) if len(given) > 1 else given[0]

@@ -1,7 +1,7 @@
 """A product of matrices."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,6 +26,11 @@ class Product(Structure):
     @property
     def matrix_shape(self) -> tuple[int, int]:
         return self.factors[0].matrix_shape[0], self.factors[-1].matrix_shape[1]
+
+    @property
+    def _links(self) -> Sequence[Operator]:
+        """What it adds to the factors of a longer product."""
+        return self.factors
 
     @property
     def _has_cheap_entries(self) -> bool:
@@ -76,6 +81,15 @@ class Product(Structure):
         first, *middle, last = self.factors
         first = take(first, rows, range(first.matrix_shape[1]))
         return Product([first, *middle, take(last, range(last.matrix_shape[0]), columns)])
+
+
+def links_of(op: Operator) -> Sequence[Operator]:
+    return op._links if isinstance(op, Product) else (op,)
+
+
+def chained(links: Sequence[Operator]) -> Operator:
+    """The product of one or more matrices, as they are."""
+    return links[0] if len(links) == 1 else Product(links)
 
 
 def unbracketed(op: Operator) -> tuple[list[Array], list[Operator]]:

@@ -1,0 +1,130 @@
+"""Operators as a file holds them, where that is not how they are in memory.
+
+A constant of a formula is static, but every version saves it as the array `scale`. And before
+version 4, a product such as `A.T @ A` held both of its halves.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from structops._core.arrays import is_traced
+from structops._storage import parts
+from structops._storage.parts import Path
+from structops.operators import LowRank, Operator, _simplify
+from structops.operators._base import Symmetry, from_fields, symmetry, with_symmetry
+from structops.operators._composites import product, scaled
+from structops.operators._composites.gram import Gram
+
+_SCALE = jax.tree_util.GetAttrKey("scale")
+
+
+class Scaled(scaled.Scaled):
+    """A multiple whose constant is a leaf for now. A file knows it by this name."""
+
+    number: scaled.Number = eqx.field(static=True)
+
+
+class Product(product.Product):
+    """A `Gram` with both of its halves. A file knows it by this name."""
+
+    keeps_right: bool = eqx.field(static=True)
+
+
+def with_scales(tree: Any) -> Any:
+    """`tree`, with a leaf for each constant."""
+    if not any(isinstance(part, scaled.Multiple) for _, part in parts.walk(tree)):
+        return tree
+
+    def change(path: Path, part: Any) -> Any:
+        if not isinstance(part, scaled.Multiple):
+            return part
+        scale = part.scale if hasattr(part._marker, "shape") else None  # Or it was filtered out.
+        return from_fields(Scaled, vars(part) | {"scale": scale})
+
+    return parts.rebuilt(tree, change)
+
+
+def constants(like: Any, arrays: Mapping[Path, Any], records: Any) -> dict[Path, scaled.Number]:
+    """The scales of `like` that are constants again, and their saved values.
+
+    Those are the ones that were saved as constants. Versions 1 to 3 trained every scale, so if one
+    has moved, all stay leaves, and a model and its optimiser's state keep one structure.
+    """
+    marked, others, has_moved = {}, {}, False
+    for path, part in parts.walk(like):
+        if not isinstance(part, Scaled) or is_traced(saved := arrays.get((*path, _SCALE))):
+            continue
+        text = (records or {}).get(path, {}).get("constant")
+        number = scaled.Number(float(text), part.number.strong) if text else part.number
+        if saved is not None and not _is_rounding_of(saved, number.value, part.scale.dtype):
+            has_moved = True
+        else:
+            (marked if text else others)[path] = number
+    return marked if has_moved else marked | others
+
+
+def _is_rounding_of(saved: Any, value: float, dtype: np.dtype) -> bool:
+    saved = np.asarray(saved.view(dtype) if saved.dtype.type is np.void else saved)
+    return np.allclose(saved.astype(float), value, 8 * float(jnp.finfo(saved.dtype).eps), 0)
+
+
+def with_both_halves(tree: Any) -> Any:
+    """`tree` as it was before version 4."""
+
+    def change(path: Path, part: Any) -> Any:
+        if not (isinstance(part, Gram) and part.is_inferred):
+            return part
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(part)):
+            return eqx.filter_eval_shape(_each(_written), part)
+        return _each(_written)(part)
+
+    return parts.rebuilt(tree, change)
+
+
+def _each(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda op: jax.vmap(_each(fn))(op) if op._mapped_shape else fn(op)
+
+
+def _written(op: Gram) -> Operator:
+    if isinstance(op.op, LowRank) and op.middle is None:  # It was multiplied out, and stays so.
+        return with_symmetry(functools.reduce(_simplify.matmul, op.factors), symmetry(op))
+    fields = {"_marker": op._marker, "_symmetry": op._symmetry, "_mesh": op._mesh}
+    return from_fields(Product, fields | {"factors": op.factors, "keeps_right": op.flipped})
+
+
+def in_memory(part: Any, number: scaled.Number | None, name: str) -> Any:
+    """The inverse of `with_scales` and `with_both_halves`, for one loaded part."""
+    if not isinstance(part, Scaled | Product):
+        return part
+    fields = {key: getattr(part, key) for key in ("_marker", "_symmetry", "_mesh")}
+    if isinstance(part, Scaled):
+        if number is None:
+            return from_fields(scaled.Scaled, fields | {"op": part.op, "scale": part.scale})
+        return from_fields(scaled.Multiple, fields | {"op": part.op, "number": number})
+    half = len(part.factors) // 2
+    left, middle, right = part.factors[:half], part.factors[half:-half], part.factors[-half:]
+    if not is_traced(part) and not all(map(_are_mirrored, left, reversed(right))):
+        raise ValueError(
+            f"{name} describes another model than the saved one: it is a matrix times its own "
+            "transpose, but the saved halves differ, as they may after training. Build like as a "
+            "product of two separate operators."
+        )
+    kept = right if part.keeps_right else left
+    plain = fields | {"_symmetry": Symmetry.NONE, "_mesh": None, "factors": kept}
+    fields |= {"op": from_fields(product.Product, plain) if half > 1 else kept[0]}
+    fields |= {"middle": middle[0] if middle else None}
+    return from_fields(Gram, fields | {"flipped": part.keeps_right, "is_inferred": True})
+
+
+def _are_mirrored(left: Operator, right: Operator) -> bool:
+    arrays = lambda op: list(parts.given_leaves(scaled.with_leaves(op)).values())
+    pairs = zip(arrays(left.mT), arrays(right), strict=True)
+    wide = [(np.asarray(a, float), np.asarray(b, float)) for a, b in pairs]
+    close = lambda a, b: np.allclose(a, b, 0, 1e-5 * np.nanmax(abs(a), initial=0), equal_nan=True)
+    return all(a.shape == b.shape and close(a, b) for a, b in wide)
