@@ -12,7 +12,7 @@ from structops._core.meshes import on_any_mesh
 from structops.operators._base import Operator, at_least, symmetry, transpose
 from structops.operators._batching.mapping import broadcast_map
 from structops.operators._indexing.selection import Positions, Selection
-from structops.operators._matrices.dense import as_operator
+from structops.operators._matrices.dense import Dense, as_operator
 from structops.operators._structure import Structure, take
 
 
@@ -36,8 +36,8 @@ class Kronecker(Structure):
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
         # Factors that shrink go first, so that nothing is larger than both `x` and the result.
         growth = [m / max(n, 1) for m, n in zip(self.sizes(0), self.sizes(1), strict=True)]
-        order = sorted(range(len(growth)), key=growth.__getitem__)
-        return along_axes({a: self.factors[a]._matmul for a in order}, x, self.sizes(1))
+        order = sorted(range(len(growth)), key=lambda axis: (growth[axis], -axis))
+        return along_axes({a: _product(self.factors[a]) for a in order}, x, self.sizes(1))
 
     def _dense(self) -> Float[Array, "m n"]:
         return functools.reduce(jnp.kron, (f._dense().astype(self.dtype) for f in self.factors))
@@ -66,16 +66,22 @@ class Kronecker(Structure):
         return Kronecker([take(self.factors[0], outer_rows, outer_columns), *self.factors[1:]])
 
 
+def _product(op: Operator) -> Callable[[Array], Array]:
+    """`op._matmul`. A stored matrix comes from the right, so that `vmap`'s axis stays in front."""
+    return (lambda x: (x.T @ op.a.T).T) if isinstance(op, Dense) else op._matmul
+
+
 def along_axes(
     maps: dict[int, Callable[[Array], Array]], x: Float[Array, "n k"], sizes: Sequence[int]
 ) -> Float[Array, "m k"]:
     """See each column of `x` as a tensor of shape `sizes`, and apply a matrix along each axis."""
-    x = x.reshape(*sizes, x.shape[1])
+    x = x.T.reshape(x.shape[1], *sizes)
     for axis, apply in maps.items():
-        x = jnp.moveaxis(x, axis, 0)
-        flat = apply(x.reshape(x.shape[0], math.prod(x.shape[1:])))
-        x = jnp.moveaxis(flat.reshape(len(flat), *x.shape[1:]), 0, axis)
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        # With the axis last, each step is a tall matrix times a small one, which XLA does best.
+        x = jnp.moveaxis(x, axis + 1, -1)
+        flat = apply(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).T).T
+        x = jnp.moveaxis(flat.reshape(*x.shape[:-1], flat.shape[1]), -1, axis + 1)
+    return x.reshape(x.shape[0], math.prod(x.shape[1:])).T
 
 
 def _whole_blocks(selection: Selection, size: int) -> range | None:

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from structops._core.arrays import as_float, broadcast_batches, promoted, with_batch
 from structops.operators._base import Operator, Symmetry, batch_marker
@@ -57,12 +57,10 @@ class Toeplitz(Structure):
         m, n = self.matrix_shape
         if m * n <= _DIRECT_ENTRIES:
             return self._dense() @ x
-        size = _fft_size(m + n - 1)
+        size = fft_size(m + n - 1)
         wide = promoted(x.dtype, jnp.float32)
         spectrum = jnp.fft.rfft(self._diagonals.astype(wide), size)
-        rows = _row_major(x.T.astype(wide))
-        product = jnp.fft.irfft(spectrum * jnp.fft.rfft(rows, size), size)
-        return _row_major(product[:, n - 1 : n - 1 + m]).T.astype(x.dtype)
+        return convolved(spectrum, x.astype(wide), size, slice(n - 1, n - 1 + m)).astype(x.dtype)
 
     def _dense(self) -> Float[Array, "m n"]:
         m, n = self.matrix_shape
@@ -90,11 +88,19 @@ class Toeplitz(Structure):
         return Toeplitz(column, self._entries(i[:1], j))
 
 
+def fft_size(least: int) -> int:
+    """The smallest power of two times 1, 3, 5, 9 or 15 that is at least `least`."""
+    return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 9, 15))
+
+
+def convolved(
+    spectrum: Inexact[Array, " _"], x: Float[Array, "n k"], size: int, rows: slice
+) -> Float[Array, "m k"]:
+    """Some `rows` of a circulant of this `size` and `spectrum` times `x`, padded with zeros."""
+    product = jnp.fft.irfft(spectrum * jnp.fft.rfft(_row_major(x.T), size), size)
+    return _row_major(product[:, rows]).T
+
+
 def _row_major(a: Array) -> Array:
     """`a`, cut off from the layouts around it. XLA's FFT on a CPU fails on a column-major array."""
     return a if len(a) == 1 else jax.lax.optimization_barrier(a.ravel()).reshape(a.shape)
-
-
-def _fft_size(least: int) -> int:
-    """The smallest power of two times 1, 3, 5, 9 or 15 that is at least `least`."""
-    return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 9, 15))
