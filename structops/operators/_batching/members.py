@@ -15,13 +15,12 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from structops.operators._base import Operator
+from structops.operators._batching.joining import stacked
 from structops.operators._batching.repeat import Repeat, as_repeat
 from structops.operators._composites.scaled import numbers_in, with_leaves
 from structops.operators._matrices.diagonal import without_hints
 
 Places = Int[np.ndarray, " k"]
-
-_FAN_IN = 10
 
 
 class Members(eqx.Module):
@@ -37,7 +36,7 @@ class Members(eqx.Module):
     @staticmethod
     def of(ops: Sequence[Operator]) -> "Members":
         kinds = _by_kind(dict(enumerate(ops)), 0)
-        groups = [jax.tree.map(_stack, *like.values()) for like in kinds]
+        groups = [jax.tree.map(stacked, *like.values()) for like in kinds]
         return Members.assemble(groups, [np.array(list(like)) for like in kinds])
 
     @staticmethod
@@ -221,15 +220,3 @@ def _kind(op: Operator, batch_rank: int) -> Hashable:
                 f"{leaf!r}. Convert it, or mark its field with eqx.field(static=True)."
             )
     return structure, tuple((leaf.shape[batch_rank:], leaf.dtype) for leaf in leaves)
-
-
-def _stack(*leaves: Array) -> Array:
-    first = leaves[0]
-    if first.size == 0 or all(leaf is first for leaf in leaves):
-        return jnp.broadcast_to(first, (len(leaves), *first.shape))
-    parts = [leaf if leaf.ndim else leaf[None] for leaf in leaves]
-    # XLA takes seconds to compile one concatenation of a thousand, and would merge these again.
-    while len(parts) > _FAN_IN:
-        joined = [jnp.concatenate(parts[i : i + _FAN_IN]) for i in range(0, len(parts), _FAN_IN)]
-        parts = jax.lax.optimization_barrier(joined)
-    return jnp.concatenate(parts).reshape(len(leaves), *first.shape)

@@ -10,10 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from structops._core.arrays import as_float, as_size, broadcast_batches, check_fixed, with_batch
-from structops._core.meshes import on_any_mesh
+from structops._core.arrays import (
+    as_float,
+    as_size,
+    broadcast_batches,
+    check_fixed,
+    is_traced,
+    result_dtype,
+    strong_dtype,
+    usual_promotion,
+    weakly_typed,
+    with_batch,
+)
+from structops._core.meshes import on_any_mesh, replicated
 from structops._core.narrowing import is_table, to_numpy
 from structops.operators._base import Operator, Symmetry, batch_marker, from_fields
+from structops.operators._batching.joining import are_for_host, as_stored, joined
 from structops.operators._indexing.selection import Positions, Selection, are_equal, as_slice
 from structops.operators._structure import Structure
 
@@ -50,24 +62,33 @@ class Banded(Structure):
         self.offsets = tuple(as_size(k, "Each offset", -(2**31)) for k in places)
         if not self.offsets or len(set(self.offsets)) != len(self.offsets):
             raise ValueError(f"offsets must be one or more distinct integers, but got {offsets}.")
-        given = list(given)
+        # Many diagonals in one array stay in it: JAX takes seconds to compile their slices.
+        is_whole = isinstance(given, jax.Array) and given.ndim > 1 and len(given) > _UNROLLED
+        given = as_float(given, "diagonals") if is_whole else list(given)
         if len(given) != len(self.offsets):
             raise ValueError(
                 f"diagonals must hold one array for each of the {len(self.offsets)} offsets, but "
                 f"got {len(given)}."
             )
-        arrays = {f"diagonals[{i}]": as_float(d, f"diagonals[{i}]") for i, d in enumerate(given)}
-        is_number = not arrays["diagonals[0]"].ndim
-        arrays = {name: d if d.ndim else d[None] for name, d in arrays.items()}
-        batch = broadcast_batches(**{name: d.shape[:-1] for name, d in arrays.items()})
-        n = arrays["diagonals[0]"].shape[-1] + abs(self.offsets[0])
+        names = [f"diagonals[{i}]" for i in range(len(given))]
+        arrays = given if is_whole else list(map(as_stored, given, names))
+        shapes = [given.shape[1:]] * len(given) if is_whole else [d.shape for d in arrays]
+        batch = broadcast_batches(**{name: s[:-1] for name, s in zip(names, shapes, strict=True)})
+        sizes = [shape[-1] if shape else 1 for shape in shapes]
+        n = sizes[0] + abs(self.offsets[0])
         check_fixed((n, n), "The matrix", "so.Banded")
-        if is_number and (longest := max(d.shape[-1] for d in arrays.values())) > n:
+        if not shapes[0] and (longest := max(sizes)) > n:
             raise ValueError(
                 f"diagonals[0] sets the size, but got one number, which makes a {n} × {n} matrix "
                 f"and leaves out most of a diagonal of {longest} entries. Put an array first."
             )
-        self.bands = _bands(list(arrays.values()), self.offsets, n, batch)
+        for name, size, offset in zip(names, sizes, self.offsets, strict=True):
+            _check_length(name, size, offset, n)
+        if len(sizes) <= _UNROLLED:
+            self.bands = _padded(arrays, self.offsets, n, batch)
+        else:
+            places = np.cumsum(sizes) - sizes, np.array(sizes), np.array(self.offsets)
+            self.bands = _gathered(_end_to_end(arrays, batch), *places, n)
         self._marker = batch_marker(batch)
 
     @property
@@ -126,24 +147,51 @@ def from_bands(bands: Float[Array, "diagonals n"], offsets: Sequence[int]) -> Ba
     return from_fields(Banded, fields | {"bands": bands, "offsets": tuple(offsets)})
 
 
-@on_any_mesh
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _bands(diagonals: list[Array], offsets: tuple[int, ...], n: int, batch: Any) -> Array:
-    """Each diagonal has a shape of its own, so without `jit` each would be compiled."""
-    pairs = enumerate(zip(diagonals, offsets, strict=True))
-    bands = (_band(f"diagonals[{i}]", diagonal, k, n) for i, (diagonal, k) in pairs)
-    return jnp.stack([with_batch(band, batch, 1) for band in bands], axis=-2)
-
-
-def _band(name: str, diagonal: Array, offset: int, n: int) -> Float[Array, "*batch n"]:
-    """One diagonal, with each entry at its row."""
+def _check_length(name: str, size: int, offset: int, n: int) -> None:
     length = n - abs(offset)
     if length < 0:
         raise ValueError(f"offsets must lie within the {n} × {n} matrix, but got {offset}.")
-    if diagonal.shape[-1] != 1 and diagonal.shape[-1] < length:
+    if size != 1 and size < length:
         raise ValueError(
             f"{name} must have {length} entries, or one, at offset {offset} of a {n} × {n} "
-            f"matrix, but got {diagonal.shape[-1]}."
+            f"matrix, but got {size}."
         )
-    diagonal = jnp.broadcast_to(diagonal[..., :length], (*diagonal.shape[:-1], length))
-    return jnp.pad(diagonal, [(0, 0)] * (diagonal.ndim - 1) + [(max(-offset, 0), max(offset, 0))])
+
+
+def _end_to_end(diagonals: Any, batch: Any) -> Float[Array, "*batch entries"]:
+    if isinstance(diagonals, jax.Array):
+        return jnp.moveaxis(replicated(diagonals), 0, -2).reshape(*batch, -1)
+    if is_traced(diagonals) or not are_for_host([d for d in diagonals if d.size != 1]):
+        return _joined(diagonals, batch)
+    spread = [np.broadcast_to(d, (*batch, *(d.shape[-1:] or (1,)))) for d in diagonals]
+    flat = jax.device_put(np.concatenate(spread, -1).astype(result_dtype(*diagonals)))
+    return weakly_typed(flat) if strong_dtype(*diagonals) is None else flat
+
+
+@on_any_mesh
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _padded(diagonals: list[Array], offsets: tuple[int, ...], n: int, batch: Any) -> Array:
+    """Each diagonal has a shape of its own, so without `jit` each would be compiled."""
+
+    def band(d: Array, k: int) -> Array:
+        d = jnp.broadcast_to(jnp.atleast_1d(d)[..., : n - abs(k)], (*batch, n - abs(k)))
+        return jnp.pad(d, [(0, 0)] * len(batch) + [(max(-k, 0), max(k, 0))])
+
+    return jnp.stack(list(map(band, diagonals, offsets)), axis=-2)
+
+
+@on_any_mesh
+@functools.partial(jax.jit, static_argnums=1)
+def _joined(diagonals: list[Array], batch: Any) -> Array:
+    with usual_promotion():
+        return joined([with_batch(jnp.atleast_1d(d), batch, 1) for d in diagonals], -1)
+
+
+@on_any_mesh
+@functools.partial(jax.jit, static_argnums=4)
+def _gathered(flat: Array, starts: Array, sizes: Array, offsets: Array, n: int) -> Array:
+    """The bands of diagonals that lie end to end, by a program that is the same for any number."""
+    place = jnp.arange(n)[None] + jnp.minimum(offsets, 0)[:, None]
+    inside = (place >= 0) & (place < n - jnp.abs(offsets)[:, None])
+    found = flat[..., starts[:, None] + jnp.clip(place, 0, sizes[:, None] - 1)]
+    return jnp.where(jnp.broadcast_to(inside, found.shape), found, 0)

@@ -8,12 +8,12 @@ from jaxtyping import Array, ArrayLike, Float
 
 from structops._core.arrays import (
     TooLargeError,
-    as_float,
     size_excess,
     stored_bytes,
     transposed_times,
 )
 from structops.operators._base import Operator, batch_marker
+from structops.operators._batching.joining import as_stored
 from structops.operators._indexing.selection import Positions, Selection, select
 from structops.operators._matrices.sparse import from_foreign, is_foreign
 from structops.operators._structure import Structure
@@ -69,7 +69,7 @@ def as_matrix(value: Any, name: str, remedy: str) -> Float[Array, "*batch m n"]:
     """`value` as an array. An operator is formed, or else refused with this `remedy`."""
     value = adopted(value, name)
     if not isinstance(value, Operator):
-        return as_float(value, name, 2)
+        return as_stored(value, name, 2)
     if excess := size_excess(value.shape, np.dtype(value.dtype), None, stored_bytes(value)):
         raise TooLargeError(f"Forming {name} is refused: {excess}. {remedy}")
     return value.to_dense()
@@ -78,4 +78,4 @@ def as_matrix(value: Any, name: str, remedy: str) -> Float[Array, "*batch m n"]:
 def as_operator(value: Any, name: str) -> Operator:
     """`value` as an operator; a plain matrix becomes `Dense`, and a sparse one `Sparse`."""
     value = adopted(value, name)
-    return value if isinstance(value, Operator) else Dense(as_float(value, name, 2))
+    return value if isinstance(value, Operator) else Dense(as_stored(value, name, 2))
