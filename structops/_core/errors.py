@@ -16,10 +16,11 @@ from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from structops._core.folds import any_true, largest
 from structops._core.meshes import AnyMesh, has_mapped_axis, replicated, usable
@@ -28,10 +29,15 @@ from structops._core.unchecked import CHECK_SCOPE, is_unchecked
 
 _Tree = TypeVar("_Tree")
 _Message = str | Callable[..., str]
+_AXES = 4  # An error names a member by at most this many of its indices.
 
 
 def raise_if(
-    failed: Bool[ArrayLike, "..."], message: _Message, *details: Array, mesh: Mesh | None = None
+    failed: Bool[ArrayLike, "..."],
+    message: _Message,
+    *details: Array,
+    mesh: Mesh | None = None,
+    by_member: bool = False,
 ) -> Bool[Array, ""]:
     """Raise a `RuntimeError` if any entry of `failed` is true: now, or else when the program runs.
 
@@ -39,14 +45,18 @@ def raise_if(
     Pass the same function each time, since programs are cached by it. Every device of `mesh`, or
     else of `failed`, raises. The result is `any_over_vmap(failed)`, known only after the check.
     Inside `so.unchecked` nothing is raised.
+
+    The error names the first member of a `vmap` that failed. If `failed` is `by_member`, its own
+    axes are a batch too, and the member is the first with the largest of `details[0]`.
     """
-    flag, *values = _largest_over_vmap(jnp.asarray(failed, bool), *details)
-    if not isinstance(flag, jax.core.Tracer):
-        if flag and not is_unchecked():
-            raise RuntimeError(_text(message, values))
+    failed = jnp.asarray(failed, bool)
+    flag, *values = _largest_over_vmap(failed, *details)
+    is_traced = isinstance(flag, jax.core.Tracer)
+    if is_unchecked() or not (is_traced or flag):
         return flag
-    if is_unchecked():
-        return flag
+    values.append(_member(jax.lax.stop_gradient(details[0] if by_member else failed), by_member))
+    if not is_traced:
+        raise RuntimeError(_text(message, values))
     devices = usable(mesh, flag, values) or jax.typeof(flag).sharding.mesh
     if devices.empty or jax.sharding.get_abstract_mesh().manual_axes:
         return _check(message, flag, *values)
@@ -146,7 +156,12 @@ class _CheckFailedError(RuntimeError):
 
 
 def _text(message: _Message, details: Sequence[Array]) -> str:
-    return message if isinstance(message, str) else message(*details)
+    """The last of `details` is the member's index."""
+    text = message if isinstance(message, str) else message(*details[:-1])
+    index = tuple(i for i in np.asarray(details[-1]).tolist() if i >= 0)
+    if not index:
+        return text
+    return f"{text} This is for member {index if index[1:] else index[0]} of the batch or vmap."
 
 
 def _raise_on_host(message: _Message, *details: Array) -> NoReturn:
@@ -180,6 +195,34 @@ def any_over_vmap(flag: Bool[ArrayLike, "..."]) -> Bool[Array, ""]:
     The result is never batched, so a `lax.cond` on it stays a branch and runs only one side.
     """
     return _largest_over_vmap(jnp.asarray(flag, bool))[0]
+
+
+def _member(severity: Array, by_member: bool) -> Int[Array, " axes"]:
+    """The index of the first largest `severity`, over the axes of `vmap` too, and then -1s."""
+    nowhere = np.full(_AXES, -1, np.int32)
+    if jax.sharding.get_abstract_mesh().manual_axes:  # It would count from this device's share.
+        return nowhere  # type: ignore[return-value]
+    if not by_member:
+        return _locate(any_true(severity), nowhere)[1]
+    locate = lambda severity: _locate(severity, nowhere)
+    for _ in range(severity.ndim):
+        locate = jax.vmap(locate, out_axes=None)
+    return locate(replicated(severity))[1]
+
+
+@jax.jit
+@jax.custom_batching.custom_vmap
+def _locate(severity: Array, index: Int[Array, " axes"]) -> tuple[Array, Array]:
+    return severity, index
+
+
+@_locate.__wrapped__.def_vmap  # type: ignore[attr-defined]
+def _locate_in_batch(size: int, batched: Any, severity: Array, index: Array) -> tuple[Any, Any]:
+    if not size:
+        return (largest(severity), jnp.full(_AXES, -1, jnp.int32)), (False, False)
+    first = jnp.argmax(replicated(severity)).astype(jnp.int32)
+    inner = replicated(index)[first] if batched[1] else index
+    return _locate(largest(severity), jnp.append(first, inner[:-1])), (False, False)
 
 
 def _largest_over_vmap(*arrays: Array) -> tuple[Array, ...]:

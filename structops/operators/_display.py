@@ -1,5 +1,6 @@
-"""How an operator shows itself: its tree of structure, as text and as HTML."""
+"""How an operator shows itself: its tree of structure and its numbers, as text and as HTML."""
 
+import contextlib
 import html
 import math
 from collections.abc import Iterator
@@ -9,15 +10,18 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from structops._core import printing
 from structops._core.arrays import format_bytes, stored_bytes
-from structops.kernels._base import Formula
+from structops.kernels._base import Covariance
 from structops.operators._base import Operator
 from structops.operators._batching.members import Members
 from structops.operators._batching.repeat import Repeat
+from structops.operators._composites.scaled import Multiple, Scaled
 from structops.operators._structure import is_operator
 
 _MAX_CHILDREN = 6
 _MAX_DEPTH = 5
+_MAX_SIDE, _MAX_ENTRIES = 10, 200  # The largest matrix, and the largest batch, that show numbers.
 
 
 class _Node(NamedTuple):
@@ -34,11 +38,21 @@ def text(op: Operator) -> str:
     try:
         if all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(op)):
             root = _Node(op)
-            return "\n".join([f"{_label(root)}, {_summary(op)}", *_branches(root, "", _MAX_DEPTH)])
+            head = f"{_label(root)}, {_summary(op)}"
+            return "\n".join([head, *_branches(root, "", _MAX_DEPTH), *_numbers(op)])
     except (AttributeError, TypeError, ValueError, IndexError):
         pass
     # Its leaves were replaced, as in a tree of axes or of filters, so it stands for no matrix.
     return eqx.tree_pformat(op)
+
+
+def _numbers(op: Operator) -> list[str]:
+    """The entries of a small operator, unless they are traced, or computing them fails."""
+    is_small = max(op.matrix_shape) <= _MAX_SIDE and 0 < math.prod(op.shape) <= _MAX_ENTRIES
+    if is_small and all(map(printing.is_known, jax.tree.leaves(op))):
+        with contextlib.suppress(Exception), jax.core.eval_context():
+            return [printing.numbers(op.to_dense())]
+    return []
 
 
 def as_html(op: Operator) -> str:
@@ -50,10 +64,12 @@ def _label(node: _Node) -> str:
     op = node.op
     shape = tuple(size for axis, size in enumerate(op.shape) if axis not in node.hidden)
     kind = " psd" if op.is_psd else " symmetric" if op.is_symmetric else ""
-    is_formula = lambda x: isinstance(x, Formula)
-    parts = jax.tree.leaves(getattr(op, "k", None), is_leaf=is_formula)
-    names = ", ".join(type(part).__name__ for part in parts if is_formula(part))
-    detail = f"[{names}]" if names else ""
+    is_kernel = lambda x: isinstance(x, Covariance)
+    shown = filter(is_kernel, jax.tree.leaves(getattr(op, "k", None), is_leaf=is_kernel))
+    if isinstance(op, Scaled):
+        shown = [np.float64(op.number.value) if isinstance(op, Multiple) else op.scale]  # type: ignore[assignment]
+    values = ", ".join(map(printing.inline, shown))
+    detail = f"[{values}]" if values and not values.startswith("[") else values
     return f"{node.count_text}{type(op).__name__}{detail} {shape}{kind}{node.note}"
 
 

@@ -263,7 +263,7 @@ def nan_if_failed(value: Array, status: Int[Array, "*batch"], rows: Ragged | Non
 
 def raise_if_failed(report: Report, task: str = "solve") -> None:
     """Raise a `RuntimeError` if any member failed: now, or else when the program runs."""
-    raise_if(report.status != 0, Bound(_message, task), *report[:3])
+    raise_if(report.status != 0, Bound(_message, task), *report[:3], by_member=True)
 
 
 def checked(
