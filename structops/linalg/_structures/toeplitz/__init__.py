@@ -1,0 +1,1 @@
+"""Toeplitz matrices, plus a diagonal."""
