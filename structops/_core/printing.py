@@ -32,7 +32,7 @@ def numbers(array: Any) -> str:
         if array.ndim > 1:  # So that columns line up.
             width = max(map(len, map(digits["float_kind"], array.flat)), default=0)
             digits = {"float_kind": lambda x: f"{x + 0.0:{width}.4g}"}
-    return np.array2string(array, _WIDTH, separator=", ", formatter=digits)  # type: ignore[call-overload]
+    return np.array2string(array, _WIDTH, separator=", ", formatter=digits)  # type: ignore[arg-type]
 
 
 def inline(value: Any) -> str:

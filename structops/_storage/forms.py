@@ -56,7 +56,9 @@ def constants(like: Any, arrays: Mapping[Path, Any], records: Any) -> dict[Path,
     Those are the ones that were saved as constants. Versions 1 to 3 trained every scale, so if one
     has moved, all stay leaves, and a model and its optimiser's state keep one structure.
     """
-    marked, others, has_moved = {}, {}, False
+    marked: dict[Path, scaled.Number] = {}
+    others: dict[Path, scaled.Number] = {}
+    has_moved = False
     for path, part in parts.walk(like):
         if not isinstance(part, Scaled) or is_traced(saved := arrays.get((*path, _SCALE))):
             continue

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jaxtyping import Array, Float
@@ -93,7 +94,7 @@ def _as_diagonal(op: Operator) -> Operator:
     inner = unscaled(op)
     if not (isinstance(inner, Kronecker) and all(map(is_diagonal, inner.factors))):
         return op
-    parts = [scale_of(op), *map(diagonal_or_number, inner.factors)]
+    parts: list[Any] = [scale_of(op), *map(diagonal_or_number, inner.factors)]
     if any(part.ndim for part in parts):
         values = op._diagonal()
     else:
