@@ -117,6 +117,7 @@ CALLS = {
     "block": lambda s: used(so.block([[s.op, s.a], [s.a, s.inverse]])),
     "block_diag": lambda s: used(so.block_diag(s.op, s.inverse, s.a)),
     "concatenate": lambda s: used(so.concatenate([s.op, s.a], axis=0)),
+    "gram": lambda s: used(so.gram(s.inverse)),
     "kron": lambda s: used(so.kron(s.inverse, s.a)),
     "psd": lambda s: used(so.psd(s.a)),
     "repeat": lambda s: used(so.repeat(s.inverse, 2)),

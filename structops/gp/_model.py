@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from structops._core import printing
 from structops._core.arrays import result_dtype
 from structops._core.closure import Hoisted
 from structops.gp._masked import Masked
@@ -52,6 +53,13 @@ class Model(eqx.Module):
     graph: Neighbors | None
     solver: Solver | None = eqx.field(static=True)
     frame: Frame = eqx.field(static=True)  # How new points are read.
+
+    def summary(self, owner: Any, **others: Any) -> str:
+        """The text of a process or a posterior."""
+        lengths = {} if self.rows is None else {"lengths": self.rows.lengths}
+        given = printing.fields(self, hidden=("mark", "kernel", "rows", "frame"))
+        own = {"k": self.kernel.k, "x": printing.by_type(self.kernel.x)} | lengths
+        return printing.summary(owner, own | others | given)
 
     def with_frame(self, frame: Frame) -> "Model":
         """The same arrays, as read in `frame`."""

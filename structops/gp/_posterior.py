@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from structops._core import printing
 from structops._core.arrays import as_size, broadcast_batches, check_fixed
 from structops._core.derivatives import clipped_sqrt
 from structops._core.errors import guarded, raise_if
@@ -102,6 +103,9 @@ class Posterior(eqx.Module):
         mean, variance = _each(_leave_one_out, self, None, (), None, (), None)
         wrap = self._model.points.wrap
         return self._shaped(wrap(mean)), self._shaped(wrap(variance))
+
+    def __repr__(self) -> str:
+        return self._model.summary(self, y=printing.by_type(self._centred))
 
     def _count(self, neighbors: Any) -> int | None:
         if neighbors is not None:

@@ -64,6 +64,9 @@ class GaussianProcess(eqx.Module):
     ) -> None:
         self._model = as_model(k, x, noise, mean, mask, graph, solver)
 
+    def __repr__(self) -> str:
+        return self._model.summary(self)
+
     @property
     @on_any_mesh
     def covariance(self) -> Operator:

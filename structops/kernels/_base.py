@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from structops._core import printing
 from structops._core.arrays import as_float, promoted, usual_promotion
 from structops._core.flax import is_variable, register_with_flax, unboxed
 from structops._core.narrowing import check_narrowing, is_table, to_numpy
@@ -59,6 +60,9 @@ class Covariance(eqx.Module):
     @abc.abstractmethod
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
         """The covariance of two points, each a scalar or a vector."""
+
+    def __repr__(self) -> str:
+        return printing.inline(self)
 
     def __add__(self, other: Any) -> "Covariance":
         return _combine(Sum, self, other)
@@ -198,6 +202,9 @@ class Combination(Covariance):
 class Sum(Combination):
     """`left + right`."""
 
+    def _inline(self) -> str:
+        return f"{printing.inline(self.left)} + {printing.inline(self.right)}"
+
     @staticmethod
     def _join(left: Array, right: Array) -> Array:
         return left + right
@@ -205,6 +212,10 @@ class Sum(Combination):
 
 class Product(Combination):
     """`left * right`."""
+
+    def _inline(self) -> str:
+        text = lambda k: f"({k._inline()})" if isinstance(k, Sum) else printing.inline(k)
+        return f"{text(self.left)} * {text(self.right)}"
 
     @staticmethod
     def _join(left: Array, right: Array) -> Array:

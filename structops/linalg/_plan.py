@@ -43,6 +43,7 @@ from structops.linalg._structures.ragged.factor import FEW_SIZES, SegmentFactor
 from structops.linalg._structures.registered import VerifiedFactor
 from structops.linalg._structures.roots import StructuredRoot
 from structops.linalg._structures.series import rule as series
+from structops.linalg._structures.toeplitz import rule as toeplitz
 from structops.linalg._structures.vecchia import rule as vecchia
 from structops.operators import _simplify
 from structops.operators._base import Operator, Symmetry, at_least, symmetry, with_symmetry
@@ -62,6 +63,7 @@ RULES = (
     diagonal.ZERO_RULE,
     banded.RULE,  # Any sum or product of bands and diagonals.
     effects.RULE,
+    toeplitz.RULE,
     series.RULE,  # Before the other sums, and before the other ragged blocks.
     series.SEGMENTS_RULE,
     ragged.RULE,

@@ -8,6 +8,7 @@ from structops.operators._batching.stack import stack
 from structops.operators._composites.block_diagonal import block_diag
 from structops.operators._composites.concatenated import block, concatenate
 from structops.operators._composites.kronecker import kron
+from structops.operators._grams import gram
 from structops.operators._matrices.banded import Banded
 from structops.operators._matrices.dense import Dense
 from structops.operators._matrices.diagonal import Diagonal, Identity
@@ -36,6 +37,7 @@ __all__ = [
     "block",
     "block_diag",
     "concatenate",
+    "gram",
     "kron",
     "psd",
     "repeat",

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PyTree, Shaped
 
+from structops._core import printing
 from structops._core.arrays import as_size, check_fixed, is_traced, promoted
 from structops._core.meshes import on_any_mesh, replicated
 from structops._core.narrowing import check_narrowing
@@ -34,6 +35,9 @@ class Ragged(Elementwise):
     >>> r = Ragged([1.0, 2.0, 3.0, 0.0], segment_ids=[0, 0, 2, 3], num_segments=3)
     >>> r
     Ragged(float32[], lengths=[2, 0, 1], capacity=4, num_segments=3, max_length=2)
+    [1, 2]
+    []
+    [3]
     >>> [segment.tolist() for segment in 10 * r]
     [[10.0, 20.0], [], [30.0]]
     """
@@ -335,7 +339,7 @@ class Ragged(Elementwise):
         return (
             f"Ragged({self.dtype}{list(self.values.shape[1:])}, {sizes}, capacity={self.capacity}, "
             f"num_segments={self.num_segments}, max_length={self.max_length})"
-        )
+        ) + printing.segments(self)
 
 
 def expect_ragged(r: Any, name: str = "r") -> Ragged:

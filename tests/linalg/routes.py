@@ -17,6 +17,7 @@ from scipy.spatial.distance import cdist
 import structops as so
 from structops.linalg._protocol.plan import CROSSOVER, DENSE_ROWS
 from structops.linalg._protocol.view import WOODBURY_SIZE
+from structops.linalg._structures.toeplitz.rule import DENSE_SIZE
 from tests.linalg.series import KERNELS, matrix
 
 
@@ -313,5 +314,11 @@ ROUTES = {
         scipy.linalg.toeplitz,
         "CG",
         so.CG(max_steps=300),
+    ),
+    "circulant": Route(
+        functools.partial(series, DENSE_SIZE + 1),
+        lambda c: so.psd(so.Toeplitz(c)),
+        scipy.linalg.toeplitz,
+        "CG on a circulant",
     ),
 }

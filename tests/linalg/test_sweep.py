@@ -156,4 +156,4 @@ def test_every_route(name, dtype, quick_compile):
     # For the rest, compiling is most of the time.
     jax.config.update("jax_disable_most_optimizations", not (large or iterates))
     few = 6 if (name, dtype) == ("kernel, above", np.float32) else 3
-    sweep(name, dtype, few if large else 20 if iterates else 60)
+    sweep(name, dtype, few if large else 20 if iterates or name == "circulant" else 60)

@@ -10,6 +10,7 @@ import jax
 from structops._core.arrays import own_settings
 from structops.linalg._protocol.plan import REGISTERED
 from structops.operators._composites.product import Product
+from structops.operators._composites.scaled import with_leaves
 from structops.operators._ragged.blocks import RaggedBlocks
 from structops.operators._sharding.devices import on_devices
 
@@ -36,7 +37,9 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
             return on_devices(fn, *args)
 
     # The rules are an argument so that a new one is not hidden by an earlier compilation.
-    return lambda *args: precise(frozenset(REGISTERED.values()), *_without_repeats(args))
+    return lambda *args: precise(
+        frozenset(REGISTERED.values()), *_without_repeats(with_leaves(args))
+    )
 
 
 def _without_repeats(args: Any) -> Any:

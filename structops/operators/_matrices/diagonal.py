@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from structops._core.arrays import as_dtype, as_float, as_size
 from structops.operators._base import Operator, OperatorT, Symmetry, batch_marker, from_fields
+from structops.operators._indexing.indexed import Indexed
 from structops.operators._indexing.selection import Positions, Selection, are_equal, select
 from structops.operators._matrices.sparse import Sparse, with_pattern
 from structops.operators._structure import Structure
@@ -73,9 +74,14 @@ def with_axes(op: OperatorT, axes: Axes | None) -> OperatorT:
 
 
 def without_hints(tree: Any) -> Any:
-    """`tree`, with no hint on any `Diagonal` or `Sparse` in it."""
-    plain = lambda x: with_pattern(x, None) if isinstance(x, Sparse) else with_axes(x, None)
-    return jax.tree.map(plain, tree, is_leaf=lambda x: isinstance(x, Diagonal | Sparse))
+    """`tree`, with no hint on any `Diagonal`, `Sparse` or `Indexed` in it."""
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, Indexed):
+            return from_fields(type(x), vars(x) | {"op": without_hints(x.op), "_strides": (0, 0)})
+        return with_pattern(x, None) if isinstance(x, Sparse) else with_axes(x, None)
+
+    return jax.tree.map(plain, tree, is_leaf=lambda x: isinstance(x, Diagonal | Sparse | Indexed))
 
 
 class Identity(Structure):

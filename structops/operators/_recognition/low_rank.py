@@ -15,6 +15,7 @@ from structops.kernels._features import feature_count, features, split_finite
 from structops.operators._base import Operator, symmetry, transpose, with_symmetry
 from structops.operators._batching.members import pick
 from structops.operators._composites.batch_sum import BatchSum
+from structops.operators._composites.gram import Gram
 from structops.operators._composites.hadamard import Hadamard
 from structops.operators._composites.kronecker import Kronecker
 from structops.operators._composites.product import Product, unbracketed
@@ -213,7 +214,8 @@ def _product(op: Product) -> Thin | None:
         cut = min(cuts, key=lambda i: abs(2 * i - len(halves)))
         u = _multiplied_out(halves[:cut], dtype)
         mirror = [transpose(half) for half in reversed(halves[cut:])]
-        if _is_mirrored(chain) and 2 * cut == len(halves):
+        is_gram = isinstance(op, Gram) and op.middle is None
+        if (is_gram or _is_mirrored(chain)) and 2 * cut == len(halves):
             return Outer(u, scale, None)
         return Outer(u, scale, _multiplied_out(mirror, dtype))
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -23,6 +22,7 @@ from structops._core.arrays import (
 )
 from structops.operators._base import Operator
 from structops.operators._batching.mapping import broadcast_map
+from structops.operators._eager import jitted
 from structops.operators._indexing.selection import map_chunks
 from structops.operators._ragged.kernel import RaggedKernel
 from structops.operators._reductions import ragged_rows
@@ -49,7 +49,7 @@ def logsumexp(op: Operator, axis: Any, bias: Any) -> Array:
     return _logsumexp(op, axes, bias)
 
 
-@eqx.filter_jit
+@jitted
 def _logsumexp(op: Operator, axes: Axes, bias: Array | None) -> Array:
     dtype = result_dtype(op) if bias is None else result_dtype(op, bias)
     wide = promoted(dtype, jnp.float32)
@@ -83,7 +83,7 @@ def arg_extremum(op: Operator, axis: Any, sign: int) -> Array:
     return _extremum(op, _not_empty(op, axes), sign, True)
 
 
-@eqx.filter_jit
+@jitted
 def _extremum(op: Operator, axes: Axes, sign: int, index: bool) -> Array:
     if not axes or axes[-1] < op.ndim - 2:
         out = _over_members(lambda a: _array_extremum(a, axes, sign)[index], op, axes)
@@ -104,7 +104,7 @@ def top_k(op: Operator, k: Any) -> tuple[Array, Array]:
     return _best(op, k, 1)
 
 
-@eqx.filter_jit
+@jitted
 def _best(op: Operator, count: int, sign: int) -> tuple[Array, Array]:
     values, columns = broadcast_map(lambda member: _rows.best(member, count, sign), op)
     return values.astype(op.dtype), columns

@@ -177,6 +177,8 @@ def concatenate(batches: Iterable[Ragged]) -> Ragged:
     >>> a = ragged.Ragged.from_list([[1, 2]], capacity=4, num_segments=2)
     >>> ragged.concatenate([a, ragged.Ragged.from_list([[3]])])
     Ragged(int32[], lengths=[2, 1], capacity=5, num_segments=3, max_length=2)
+    [1, 2]
+    [3]
     """
     if isinstance(batches, Ragged):
         raise TypeError("`batches` must be a list of Ragged, got one Ragged.")
