@@ -120,6 +120,7 @@ CALLS = {
     "gauss_newton": lambda s: used(so.gauss_newton(lambda v: s.a @ v, jax.nn.logsumexp, s.y)),
     "hessian": lambda s: so.hessian(lambda p: jnp.sum(p["y"] ** 3), {"y": s.y}) @ {"y": s.y},
     "jacobian": lambda s: used(so.jacobian(lambda v: jax.nn.relu(s.a @ v), s.y)),
+    "gram": lambda s: used(so.gram(s.inverse)),
     "kron": lambda s: used(so.kron(s.inverse, s.a)),
     "psd": lambda s: used(so.psd(s.a)),
     "repeat": lambda s: used(so.repeat(s.inverse, 2)),

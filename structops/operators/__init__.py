@@ -8,6 +8,7 @@ from structops.operators._batching.stack import stack
 from structops.operators._composites.block_diagonal import block_diag
 from structops.operators._composites.concatenated import block, concatenate
 from structops.operators._composites.kronecker import kron
+from structops.operators._grams import gram
 from structops.operators._matrices.banded import Banded
 from structops.operators._matrices.dense import Dense
 from structops.operators._matrices.derivative import gauss_newton, hessian, jacobian
@@ -40,6 +41,7 @@ __all__ = [
     "gauss_newton",
     "hessian",
     "jacobian",
+    "gram",
     "kron",
     "psd",
     "repeat",
