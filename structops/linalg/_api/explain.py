@@ -18,6 +18,7 @@ from structops._core.arrays import (
 from structops.linalg._api.entry import as_square
 from structops.linalg._plan import Planner
 from structops.linalg._protocol.factor import Factor
+from structops.linalg._protocol.positions import located
 from structops.linalg._protocol.solvers import Solver, check_options
 from structops.linalg._safeguards.guarded import Guarded
 from structops.linalg._structures.dense.factor import CholeskyFactor, LUFactor
@@ -91,6 +92,7 @@ def _routes(op: Operator, solver: Any, key: Any, columns: int, logdet: bool) -> 
         plan = Planner.of(result_dtype(op), False, solver, key=key, columns=columns, logdet=logdet)
         return plan.factor_batch(op)
 
+    op, _ = located((op, solver))
     return list(_nodes(eqx.filter_eval_shape(full_precision(on_devices), prepare, op, key)))
 
 

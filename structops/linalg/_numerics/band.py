@@ -46,3 +46,17 @@ def backward(columns: Float[Array, "n b+1"], b: Float[Array, "n k"]) -> Float[Ar
 
     start = jnp.zeros_like(b, shape=(columns.shape[1] - 1, b.shape[1]))
     return jax.lax.scan(step, start, (columns, b), reverse=True)[1]
+
+
+def inverse_diagonal(columns: Float[Array, "n b+1"]) -> Float[Array, " n"]:
+    """That of `(L Lᵀ)⁻¹`. From the last row up, each needs only the inverse's next `b` rows."""
+
+    def step(later: Array, column: Array) -> tuple[Array, Array]:
+        gains = column[1:] / column[0]
+        side = -jnp.sum(later * gains[None], axis=1)
+        own = 1 / column[0] ** 2 - jnp.sum(gains * side)
+        rows = jnp.append(own, side)[None], jnp.column_stack([side, later])
+        return jnp.concatenate(rows)[:-1, :-1], own
+
+    start = jnp.zeros_like(columns, shape=(columns.shape[1] - 1,) * 2)
+    return jax.lax.scan(step, start, columns, reverse=True)[1]

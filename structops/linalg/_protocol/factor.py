@@ -185,6 +185,10 @@ class Factor(Structure):
         forms, reports = map_chunks(some, np.arange(count), width=self.size // _WIDER, least=least)
         return forms, reports.worst()
 
+    def inverse_root(self, z: Float[Array, "n k"]) -> Found | None:
+        """`R z` for some `R` with `R Rᵀ = A⁻¹`, if one is at hand. `z` is a constant."""
+        return None
+
     def wide_root(self) -> tuple[Operator, Report] | None:
         """An `R` with `R Rᵀ = A` whose products are quick, even if `A` is singular."""
         return None

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from structops._core.arrays import size_excess, stored_bytes
 from structops.linalg._protocol.factor import Factor
+from structops.linalg._protocol.positions import SparseCholesky
 from structops.linalg._protocol.report import Report
 from structops.linalg._protocol.solvers import Cholesky, Direct, Solver
 from structops.linalg._protocol.view import View
@@ -59,6 +60,7 @@ class Plan(abc.ABC):
     all_vectors: bool = True  # Whether eigenvectors are asked for beyond a leading subspace.
     chained: bool = False  # Whether it is a factor of a product, whose others magnify its errors.
     batch: tuple[int, ...] = ()  # The shape of the batch of like matrices that this is one of.
+    sparse: SparseCholesky | None = None  # It leaves every rule free, so it is not the `solver`.
 
     @classmethod
     def of(cls, dtype: np.dtype, throw: bool, solver: Solver | None = None, **options: Any) -> Self:
@@ -67,6 +69,8 @@ class Plan(abc.ABC):
             raise TypeError(f"op must be float32 or float64 to be factorised, but got {dtype}.")
         if isinstance(solver, Direct):
             options["max_bytes"] = solver.max_bytes
+        if isinstance(solver, SparseCholesky):
+            options["sparse"], solver = solver, None
         return cls(dtype, throw, solver, **options)
 
     def replace(self, **changes: Any) -> Self:
@@ -79,7 +83,7 @@ class Plan(abc.ABC):
     def needs_positive(self, op: Operator) -> bool:
         """Whether a sign that the method does not mind must be checked all the same."""
         if self.solver is None:
-            return self.definite and op.is_psd
+            return self.sparse is not None or (self.definite and op.is_psd)
         return isinstance(self.solver, Cholesky)
 
     def excess(self, op: Operator, shape: tuple[int, ...] | None = None) -> str | None:

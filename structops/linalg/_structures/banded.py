@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from structops._core.derivatives import constant
 from structops.linalg._numerics import band
 from structops.linalg._numerics.norms import non_finite, probe, rounding_level
-from structops.linalg._protocol.factor import Factor, Method, Quadratic
+from structops.linalg._protocol.factor import Factor, Found, Method, Quadratic
 from structops.linalg._protocol.plan import DENSE_ROWS, Made, Plan, Rule
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.linalg._protocol.view import View
@@ -121,6 +121,16 @@ class BandCholeskyFactor(Guarded):
     def logdet(self) -> tuple[Float[Array, ""], Report]:
         value, report = triangle_logdet(self.columns[:, 0], self.status())
         return 2 * value, report._replace(stderr=constant(self.stderr))
+
+    def inverse_root(self, z: Float[Array, "n k"]) -> Found:
+        return band.backward(self.columns, z), self.preparation(z.dtype)
+
+    @property
+    def has_diagonal(self) -> bool:
+        return True
+
+    def inverse_diagonal(self) -> Found:
+        return band.inverse_diagonal(self.columns), self.preparation(self.columns.dtype)
 
 
 class BandTriangleFactor(Guarded):

@@ -19,12 +19,14 @@ from structops._core.arrays import (
     with_batch,
 )
 from structops._core.errors import check, spoiled
+from structops._core.indices import unfolded
 from structops._core.narrowing import check_narrowing
 from structops.operators._base import Operator, Symmetry, batch_marker, from_fields, with_symmetry
+from structops.operators._indexing.known import Known, Located, with_known
 from structops.operators._indexing.selection import Positions
-from structops.operators._structure import Structure
 
 _RUN = 6  # The entries that a run has for each sum, and the fewest runs that are worth making.
+_FOLDED = 2**12  # XLA may compute with so many constant entries as it compiles.
 
 
 class Pattern(NamedTuple):
@@ -34,7 +36,7 @@ class Pattern(NamedTuple):
     disjoint: range
 
 
-class Sparse(Structure):
+class Sparse(Located):
     """The matrix of this `shape` with `values` at `(rows, columns)`, and zeros elsewhere.
 
     Repeated positions add up. Leading axes of the three arrays broadcast, and make a batch. A
@@ -77,10 +79,11 @@ class Sparse(Structure):
             found = ", ".join(f"{array.shape} for {name}" for name, array in arrays.items())
             raise ValueError(f"values, rows and columns must have one length, but got {found}.")
         batch = broadcast_batches(**{name: array.shape[:-1] for name, array in arrays.items()})
-        self.values, self.rows, self.columns = (
-            with_batch(array, batch, 1) if batch else array for array in arrays.values()
-        )
-        self._marker, self._pattern = batch_marker(batch), None
+        spread = lambda name: with_batch(arrays[name], batch, 1) if batch else arrays[name]
+        self.values = spread("values")
+        with jax.ensure_compile_time_eval():  # So that concrete positions stay so.
+            self.rows, self.columns = spread("rows"), spread("columns")
+        self._marker, self._pattern, self._known = batch_marker(batch), None, None
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -90,33 +93,48 @@ class Sparse(Structure):
     def _has_cheap_entries(self) -> bool:
         return False  # Even one entry takes a pass over them all.
 
+    @property
+    def _positions(self) -> tuple[Array, Array]:
+        return self.rows, self.columns
+
+    @property
+    def _arrays(self) -> tuple[Array, ...]:
+        """The values, rows and columns, for arithmetic that XLA must leave to the program."""
+        arrays = self.values, self.rows, self.columns
+        return tuple(map(unfolded, arrays)) if len(self.values) > _FOLDED else arrays
+
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
         shape = self._shape[0], x.shape[1]
         if not self.values.size:
             return jnp.zeros(shape, x.dtype)
-        return summed_at(shape, self.values.astype(x.dtype)[:, None] * x[self.columns], self.rows)
+        values, rows, columns = self._arrays
+        return summed_at(shape, values.astype(x.dtype)[:, None] * x[columns], rows)
 
     def _dense(self) -> Float[Array, "m n"]:
-        return jnp.zeros(self._shape, self.dtype).at[self.rows, self.columns].add(self.values)
+        values, rows, columns = self._arrays
+        return jnp.zeros(self._shape, self.dtype).at[rows, columns].add(values)
 
     def _entries(self, rows: Positions, columns: Positions) -> Float[Array, " k"]:
         """Sorting the stored positions together with those asked for brings equal ones together."""
+        values, *stored = self._arrays
         i, j = (
             jnp.concatenate([own, jnp.asarray(asked, own.dtype)])
-            for own, asked in ((self.rows, rows), (self.columns, columns))
+            for own, asked in zip(stored, (rows, columns), strict=True)
         )
         i, j, order = jax.lax.sort((i, j, jnp.arange(len(i))), num_keys=2)
         is_new = (i != jnp.roll(i, 1)) | (j != jnp.roll(j, 1))
         place = jnp.zeros_like(order).at[order].set(jnp.cumsum(is_new, dtype=order.dtype))
         own, asked = jnp.split(place, [len(self.values)])
-        return jnp.zeros(len(place) + 1, self.dtype).at[own].add(self.values)[asked]
+        return jnp.zeros(len(place) + 1, self.dtype).at[own].add(values)[asked]
 
     def _diagonal(self) -> Float[Array, " k"]:
-        values = jnp.where(self.rows == self.columns, self.values, 0)
-        return jnp.zeros(min(self._shape), self.dtype).at[self.rows].add(values, mode="drop")
+        values, rows, columns = self._arrays
+        values = jnp.where(rows == columns, values, 0)
+        return jnp.zeros(min(self._shape), self.dtype).at[rows].add(values, mode="drop")
 
     def _transpose(self) -> "Sparse":
-        return unchecked_sparse(self.values, self.columns, self.rows, self._shape[::-1])
+        found = unchecked_sparse(self.values, self.columns, self.rows, self._shape[::-1])
+        return with_known(found, self._known and self._known[::-1])
 
 
 def summed_at(shape: tuple[int, ...], values: Array, *index: Array) -> Array:
@@ -139,7 +157,17 @@ def unchecked_sparse(
     """One matrix of these very arrays. An entry whose row is past the last counts for nothing."""
     fields = {"_marker": batch_marker(), "_symmetry": Symmetry.NONE, "_mesh": None}
     arrays = {"values": values, "rows": rows, "columns": columns}
-    return from_fields(Sparse, fields | arrays | {"_shape": shape, "_pattern": pattern})
+    return from_fields(
+        Sparse, fields | arrays | {"_shape": shape, "_pattern": pattern, "_known": None}
+    )
+
+
+def known_sparse(values: Array, rows: Any, columns: Any, shape: tuple[int, ...]) -> Sparse:
+    """One matrix, with its positions in NumPy's arrays."""
+    known = Known(rows), Known(columns)
+    return with_known(
+        unchecked_sparse(values, unfolded(known[0].array), unfolded(known[1].array), shape), known
+    )
 
 
 def _as_positions(value: Any, name: str, size: int) -> tuple[Int[Array, "..."], Array | None]:

@@ -48,6 +48,17 @@ def is_sparse(op: Operator) -> bool:
     return _made_of(_atoms(op, Sum, Kronecker, BlockDiagonal, Concatenated, Indexed), fits)
 
 
+def has_sparse_part(op: Operator) -> bool:
+    """Whether `op` is made with a sparse matrix, a band, or some rows of a diagonal."""
+
+    def is_one(atom: Operator) -> bool:
+        if isinstance(atom, Indexed):
+            return is_diagonal(atom.op) or has_sparse_part(atom.op)
+        return isinstance(atom, Sparse | Banded)
+
+    return any(map(is_one, _atoms(op, Sum, Product, Kronecker, BlockDiagonal, Concatenated)))
+
+
 def is_band(op: Operator) -> bool:
     """Whether `op` is made of sums and products of bands and diagonals."""
     return _made_of(_atoms(op, Sum, Product), lambda atom: isinstance(atom, Banded))

@@ -76,16 +76,48 @@ def _stages(effects: Sequence[Effect], lead: int | None) -> tuple[Any, Any, int]
     return first, _Stage(designs.joined(us, 1), designs.joined(vs, 1), g), width
 
 
-class EffectsFactor(Guarded):
+class Effects(Guarded):
     """The identities cancel where `D` is small, so a solve is refined until it settles."""
 
     noise: DiagonalFactor
-    first: _Stage | None  # Its `g` is `G₁ / pivots`.
-    second: _Stage | None
-    capacitance: LUFactor | None
     value: Float[Array, ""]
     outcome: Int[Array, ""]
     settles: ClassVar[bool] = True
+
+    def _rounding(self) -> Rounding:
+        return Rounding(self.outcome)
+
+    @backed
+    def logdet(self) -> tuple[Float[Array, ""], Report]:
+        return self.value, Report.exact(self.outcome, self.value.dtype)
+
+    def _cancelled(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        return b / self.noise.divisor[..., None]
+
+    @backed
+    def quadratic(self, y: Float[Array, "n k"], logdet: bool) -> Quadratic:
+        """A small error in `x` can be a large one in `yᵀ x`, so the residual corrects the form.
+
+        With `Aᵀ z ≈ y`, the error of `yᵀ x + zᵀ (y - A x)` is a product of two residuals.
+        """
+        x, report = self.solve(y)
+        fixed, b, found = constant((self, y, x))
+        z, unmet = found, b - fixed.op._matmul(found)
+        unmet_dual = unmet
+        if not self.op.is_symmetric:
+            z = fixed.run_unjudged(b, True)
+            unmet_dual = b - fixed.op._rmatmul(z)
+        inv_quad = jnp.sum(y * x, axis=0) + jnp.sum(z * unmet, axis=0)
+        error = jnp.abs(jnp.sum(unmet_dual * fixed._raw(unmet, False), axis=0))
+        rounding = jnp.finfo(b.dtype).eps * jnp.sum(jnp.abs(b * found), axis=0)
+        good = accepts(change=fraction(jnp.maximum(error - rounding, 0), inv_quad))
+        return self._with_logdet(inv_quad, x, report.unless(~good, Status.UNSTABLE), logdet)
+
+
+class EffectsFactor(Effects):
+    first: _Stage | None  # Its `g` is `G₁ / pivots`.
+    second: _Stage | None
+    capacitance: LUFactor | None
 
     def __init__(
         self, op: Operator, effects: Sequence[Effect], d: Array, lead: int | None, presumed: bool
@@ -155,13 +187,6 @@ class EffectsFactor(Guarded):
         memory = 2 * first * second * self.value.dtype.itemsize
         return Method(name, 2 * first * second**2 + 30 * entries, memory)
 
-    def _rounding(self) -> Rounding:
-        return Rounding(self.outcome)
-
-    @backed
-    def logdet(self) -> tuple[Float[Array, ""], Report]:
-        return self.value, Report.exact(self.outcome, self.value.dtype)
-
     def _base_solve(self, b: Float[Array, "n k"], transposed: bool) -> Float[Array, "n k"]:
         """`B⁻¹ b`."""
         d = self.noise.divisor[..., None]
@@ -180,28 +205,6 @@ class EffectsFactor(Guarded):
         else:
             w = self.capacitance.run_unjudged(self.second.middle(v._rmatmul(x)), False)
         return x - self._base_solve(u._matmul(w), transposed)
-
-    def _cancelled(self, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return b / self.noise.divisor[..., None]
-
-    @backed
-    def quadratic(self, y: Float[Array, "n k"], logdet: bool) -> Quadratic:
-        """A small error in `x` can be a large one in `yᵀ x`, so the residual corrects the form.
-
-        With `Aᵀ z ≈ y`, the error of `yᵀ x + zᵀ (y - A x)` is a product of two residuals.
-        """
-        x, report = self.solve(y)
-        fixed, b, found = constant((self, y, x))
-        z, unmet = found, b - fixed.op._matmul(found)
-        unmet_dual = unmet
-        if not self.op.is_symmetric:
-            z = fixed.run_unjudged(b, True)
-            unmet_dual = b - fixed.op._rmatmul(z)
-        inv_quad = jnp.sum(y * x, axis=0) + jnp.sum(z * unmet, axis=0)
-        error = jnp.abs(jnp.sum(unmet_dual * fixed._raw(unmet, False), axis=0))
-        rounding = jnp.finfo(b.dtype).eps * jnp.sum(jnp.abs(b * found), axis=0)
-        good = accepts(change=fraction(jnp.maximum(error - rounding, 0), inv_quad))
-        return self._with_logdet(inv_quad, x, report.unless(~good, Status.UNSTABLE), logdet)
 
 
 def _is_indefinite(inner: Array, g: Array, lengths: Float[Array, " q"]) -> Bool[Array, ""]:

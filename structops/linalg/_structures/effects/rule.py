@@ -2,6 +2,7 @@
 
 from typing import Any, cast
 
+import jax
 import numpy as np
 
 from structops._core.tiles import Bound
@@ -11,11 +12,13 @@ from structops.linalg._protocol.view import WOODBURY_SIZE, View, read
 from structops.linalg._safeguards.fallback import Fallback
 from structops.linalg._structures.effects.designs import Effect
 from structops.linalg._structures.effects.factor import EffectsFactor
+from structops.linalg._structures.effects.sparse import sparse_effects
 from structops.operators._base import Operator
+from structops.operators._composites.product import unbracketed
 from structops.operators._composites.scaled import diagonal_values
 from structops.operators._recognition.sparse import is_effect
 
-# Up to this many columns a dense capacitance matrix is too cheap to be worth a guess.
+# Up to this many columns a dense capacitance matrix is too cheap for a guess or an analysis.
 _FEW_COLUMNS = 256
 
 
@@ -31,18 +34,30 @@ def _factor(view: View, plan: Plan, eliminate: bool = True) -> Factor | None:
         len(e.u.pattern.disjoint) if eliminate and e.is_diagonal and not can_wait(e) else 0
         for e in effects
     ]
-    if not is_small(rank - max(runs)):
+    d, dense = diagonal_values(cast(Operator, view.diagonal)).astype(plan.dtype), rank - max(runs)
+    if dense > _FEW_COLUMNS and eliminate and (_is_gram(view) or not is_small(dense)):
+        found = sparse_effects(op, view.terms, d, plan)
+        if found is not None:
+            return found.with_fallback(plan.fallback(op, whole=True, iterate=True))
+    if not is_small(dense):
         return None
-    lead = runs.index(max(runs)) if max(runs) else None
-    d, presumed = (
-        diagonal_values(cast(Operator, view.diagonal)).astype(plan.dtype),
-        plan.needs_positive(op),
-    )
+    lead, presumed = runs.index(max(runs)) if max(runs) else None, plan.needs_positive(op)
     fast = EffectsFactor(op, effects, d, lead, presumed)
     if lead is None or effects[lead].u.known or not is_small(rank):
         return fast.with_fallback(plan.fallback(op, whole=True, iterate=True))
     make = Bound(_without_a_guess, type(plan), plan.dtype, presumed)
     return fast.with_fallback(Fallback("all columns at once", make, plan.key, True, False))
+
+
+def _is_gram(view: View) -> bool:
+    """Whether the two sides of each term are likely to be equal, as a sparse capacitance needs."""
+
+    def has_one_design(term: Operator) -> bool:
+        first, *_, last = unbracketed(term)[1]
+        floats = lambda z: [id(x) for x in jax.tree.leaves(z) if x.size and x.dtype.kind == "f"]
+        return floats(first) == floats(last)
+
+    return view.op.is_symmetric or all(map(has_one_design, view.terms))
 
 
 def _without_a_guess(

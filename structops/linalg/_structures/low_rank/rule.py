@@ -26,6 +26,7 @@ from structops.operators._base import Symmetry, at_least, with_symmetry
 from structops.operators._composites.scaled import is_diagonal
 from structops.operators._recognition.low_rank import Outer, side_by_side
 from structops.operators._recognition.series import has_one_time
+from structops.operators._recognition.sparse import is_sparse
 
 
 def _outer(view: View, plan: Plan) -> Outer:
@@ -53,7 +54,11 @@ def _factor(view: View, plan: Plan) -> Factor | None:
         base = base.with_fallback(None)  # The whole has one.
         kind = TrendFactor if outer.v is None else kind
     fast = kind(op, base, outer, presumed)
-    return fast.with_fallback(plan.fallback(op, whole=True) if view.terms else None)
+    # A sparse part is often singular by itself, as a Laplacian is, and its products are quick.
+    iterate = is_sparse(rest)
+    return fast.with_fallback(
+        plan.fallback(op, whole=True, iterate=iterate) if view.terms else None
+    )
 
 
 def _all_presumed(view: View) -> bool:

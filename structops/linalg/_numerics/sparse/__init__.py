@@ -1,0 +1,1 @@
+"""Sparse Cholesky: the analysis of a pattern in NumPy, and the sweeps over its fronts in JAX."""
