@@ -219,3 +219,50 @@ def test_insteval_has_the_published_deviance(data_dir, x64):
 
     # The published standard deviations are rounded to four places.
     assert abs(deviance(jnp.array([0.3247, 0.5084, 1.1767])) - 237585.5534) < 1e-3
+
+
+def slopes_within_schools(rng, n=700, pupils=150):
+    """Correlated slopes for pupils, who are nested in schools, and a crossed grouping."""
+    pupil, x, noise = rng.integers(pupils, size=n), rng.normal(size=n), rng.uniform(0.5, 2, n)
+    at = np.tile(np.arange(n), 2), np.append(2 * pupil, 2 * pupil + 1)
+    z = so.Sparse(np.append(np.ones(n), x), *at, (n, 2 * pupils))
+    others = so.concatenate(
+        [indicator(pupil // 10, 15), indicator(rng.integers(15, size=n), 15)], 1
+    )
+    g = lambda t: so.kron(so.Identity(pupils), jnp.array([[t[0], t[1]], [t[1], t[2]]]))
+    return lambda t: (z @ g(t) @ z.T + t[3] * others @ others.T).add_diagonal(t[4] * noise)
+
+
+@pytest.mark.full(optimized=False)
+def test_a_sparse_capacitance(rng, x64, no_fallback):
+    build, y = slopes_within_schools(rng), rng.normal(size=700)
+    terms = jax.jit(jax.vmap(lambda t: build(t).to_dense()))(jnp.eye(5))
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(t):
+        assert "sparse Cholesky" in so.explain(build(t))
+        return sum(so.inv_quad_logdet(build(t), y, throw=False))
+
+    # The second has a correlation of one and a variance of zero, and the third has no effects.
+    for t in np.array([[1, 0.3, 0.5, 0.2, 0.4], [1, 2, 4, 0, 0.4], [0, 0, 0, 0, 1]]):
+        a = np.tensordot(t, terms, 1)
+        (value, gradient), x, inverse = loss(t), np.linalg.solve(a, y), np.linalg.inv(a)
+        assert_close(value, y @ x + np.linalg.slogdet(a)[1], 1e-12)
+        assert_close(gradient, np.tensordot(terms, inverse - np.outer(x, x), 2), 1e-7)
+    assert np.isnan(loss(np.array([1, 2, 1, 0.2, 0.4]))[0])
+
+
+@pytest.mark.full(optimized=False)
+def test_a_sparse_capacitance_has_second_derivatives_or_refuses(rng, x64, no_fallback):
+    build, t = slopes_within_schools(rng), np.array([1, 0.3, 0.5, 0.2, 0.4])
+    terms = jax.jit(jax.vmap(lambda t: build(t).to_dense()))(jnp.eye(5))
+    inverse = np.linalg.inv(np.tensordot(t, terms, 1))
+    both = jax.jit(
+        lambda t: (jax.hessian(lambda t: so.logdet(build(t)))(t), so.inv(build(t)).diagonal())
+    )
+    hessian, diagonal = both(t)
+    assert_close(hessian, -np.einsum("aij,bji->ab", inverse @ terms, inverse @ terms), 1e-10)
+    assert_close(diagonal, np.diag(inverse), 1e-12)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        jax.block_until_ready(both(t * [1, 1, 1, 0, 1]))

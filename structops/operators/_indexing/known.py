@@ -103,9 +103,4 @@ def is_worth_knowing(op: Any) -> bool:
 
 def before_mapping(op: Any) -> Any:
     """`op`, for a `vmap` whose results are traced because it is under `jit`."""
-
-    def shared(part: Any) -> Hint | None:
-        hint = as_read(part)
-        return hint if all(k is None or k.array.ndim == 1 for k in hint or ()) else part._known
-
-    return with_hints(op, shared) if is_worth_knowing(op) and is_traced(batch_marker()) else op
+    return with_hints(op, as_read) if is_worth_knowing(op) and is_traced(batch_marker()) else op

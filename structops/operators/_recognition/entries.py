@@ -94,7 +94,10 @@ def has_moved(op: Any) -> Bool[Array, ""]:
     """Whether any positions in `op` are not those of their hint."""
     parts = [part for part in parts_with_positions(op) if part._known]
     pairs = [pair for part in parts for pair in zip(part._positions, part._known, strict=True)]
-    flags = [jnp.any(own != unfolded(known.array)) for own, known in pairs if known is not None]
+    pairs = [
+        (own, k.array) for own, k in pairs if k and own.shape[-k.array.ndim :] == k.array.shape
+    ]
+    flags = [jnp.any(own != unfolded(known)) for own, known in pairs]
     return functools.reduce(jnp.logical_or, flags, jnp.asarray(False))
 
 

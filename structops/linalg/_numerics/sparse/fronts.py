@@ -16,7 +16,7 @@ from structops.linalg._numerics.sparse.tree import Indices, Tree, places_in, sum
 
 _STEP_ENTRIES = 2**17  # The fronts of one step should stay in the cache.
 # A further shape must be compiled, so it has to save this share of the time, and this many ns.
-_SHARE, _LEAST_GAIN = 0.12, 5e6
+_SHARE, _LEAST_GAIN = 0.05, 8e6
 
 
 class Fronts(NamedTuple):
@@ -29,14 +29,14 @@ class Fronts(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """The steps of one shape. All padding points at place 0, and adds only zeros there."""
+    """The steps of one shape. Padding points at some valid place, and adds only zeros there."""
 
     pivots: int
     rounds: Int[np.ndarray, " rounds+1"]  # The step at which each round starts.
-    starts: Int[np.ndarray, "steps 3"]  # In the factor, among the slots, and in the workspace.
+    starts: Int[np.ndarray, "steps 3"]  # Of the panels, the slots and the borders' blocks.
     real: Int[np.ndarray, "steps width"]  # How many pivots are not padding.
-    # For each row of the border: its slot, and the place of its row and column in the parent.
-    border: Int[np.ndarray, "steps 3 width border"]
+    # For each row of the border: its slot, its row in the parent, and that column's start and stride.
+    border: Int[np.ndarray, "steps 4 width border"]
 
 
 class Schedule(NamedTuple):
@@ -46,14 +46,13 @@ class Schedule(NamedTuple):
     slots: Indices  # That of each node.
     places: Indices  # Where the factor has each diagonal entry, and then each edge.
     slot_count: int
-    stored: int  # The length of the factor.
-    workspace: int
+    stored: int  # The length of the factor: the panels, and then room for the borders' blocks.
 
 
 def _time(pivots: Any, border: Any) -> Any:
     """Roughly the nanoseconds that a front takes, with its part of the inverse."""
     p, b = 1.0 * pivots, 1.0 * border
-    moving = 1.5 * (p + b) ** 2 + 2 * b**2 + 6 * p * (p + b)
+    moving = 7 * b**2 + 14 * p * (p + b)
     return 200 + moving + p * b * (0.1 * b + 0.15 * p) + 0.4 * p * np.minimum(p, _most(p + b)) ** 2
 
 
@@ -156,16 +155,17 @@ class Layout:
         self.widths = np.array(list(map(_width, p, b, counts.T)))
         self.steps = -(-counts // self.widths)
 
-        # What a front takes of the factor, the slots and the workspace; where each group starts.
-        self.each = np.stack([p * (p + b), p, (p + b) ** 2], axis=-1)
+        # What a front takes of the panels, the slots and the blocks; where each group starts.
+        self.each = np.stack([p * (p + b), p, b**2], axis=-1)
         taken = (self.steps * self.widths)[..., None] * self.each
         self.starts = np.cumsum(taken.reshape(-1, 3), axis=0).reshape(taken.shape) - taken
-        # A round needs only itself and the next, so they take the workspace's two ends in turn.
+        # A round needs only its own blocks and the next's, so they take a room's two ends in turn.
+        panels, self.slot_count = taken[..., :2].sum((0, 1)).tolist()
         live = taken[..., 2].sum(1)
-        self.workspace = int(np.max(live + np.append(live[1:], 0)))
-        ends = np.arange(len(live)) % 2 * (self.workspace - live)
+        room = int(np.max(live + np.append(live[1:], 0)))
+        ends = panels + np.arange(len(live)) % 2 * (room - live)
         self.starts[..., 2] += ends[:, None] - self.starts[:, :1, 2]
-        self.stored, self.slot_count = taken[..., :2].sum((0, 1)).tolist()
+        self.stored = panels + room
         self.largest = int(np.max((p + b) ** 2 * self.widths))
 
     def schedule(self, rank: Indices, rows: Indices, columns: Indices) -> Schedule:
@@ -200,19 +200,22 @@ class Layout:
         front, slot = np.divmod(keys, total)
         above, position = parent[front], np.arange(len(keys)) - begins[front]
         row = row_in(above, slot)
-        border = np.stack([slot, starts[above, 2] + row * (p + b)[above], row], axis=1)
+        in_panel, block = row < p[above], starts[above, 2] - p[above] * (b[above] + 1)
+        column = row + np.where(in_panel, starts[above, 0], block)
+        border = np.stack([slot, row, column, np.where(in_panel, p[above], b[above])], axis=1)
 
         shapes, rounds = [], np.cumsum(np.pad(self.steps, [(1, 0), (0, 0)]), axis=0)
         step, lane = np.divmod(within, self.widths[self.kinds])
         step += rounds[self.rounds, self.kinds]
         for kind, ((size, reach), width) in enumerate(zip(self.shapes, self.widths, strict=True)):
             count, mine = rounds[-1, kind], self.kinds == kind
-            real, table = np.zeros((count, width), int), np.zeros((count, 3, width, reach), int)
+            real, table = np.zeros((count, width), int), np.zeros((count, 4, width, reach), int)
             real[step[mine], lane[mine]] = pivots[mine]
             at = np.flatnonzero(mine[front])
             table[step[front[at]], :, lane[front[at]], position[at]] = border[at]
+            table[:, 1] = np.maximum.accumulate(table[:, 1], axis=-1)
             leaders = np.flatnonzero(mine & (lane == 0))
             tables = rounds[:, kind], starts[leaders[np.argsort(step[leaders])]], real, table
             shapes.append(Shape(int(size), *(x.astype(np.int32) for x in tables)))
         narrow = slots.astype(np.int32), places.astype(np.int32)
-        return Schedule(tuple(shapes), *narrow, total, self.stored, self.workspace)
+        return Schedule(tuple(shapes), *narrow, total, self.stored)

@@ -154,12 +154,12 @@ def _logdet_jvp(graph: Graph, primals: Any, tangents: Any) -> tuple[Array, Array
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def inverse(graph: Graph, values: Values, panels: Panels, good: Bool[Array, ""]) -> Values:
     """The entries of the inverse on the pattern."""
-    return jnp.where(good, _selected(graph, panels), 0)
+    return _selected(graph, panels, good)
 
 
 @_swept
 def _inverse_change(plan: Schedule, values: Values, tangent: Values) -> Values:
-    both = lambda values: sweeps.selected(plan, sweeps.factorise(plan, values))
+    both = lambda values: sweeps.selected(plan, sweeps.factorise(plan, values), True)
     return jax.jvp(both, (values,), (tangent,))[1]
 
 
@@ -195,7 +195,7 @@ def _draws_change(plan: Schedule, values: Values, z: Array, tangent: Values) -> 
 @_swept
 def _draws_pullback(plan: Schedule, panels: Panels, z: Array, x: Array, cotangent: Array) -> Values:
     z, x, u = (sweeps.to_slots(plan, a) for a in (z, x, cotangent))
-    return -sweeps.selected(plan, panels, z, sweeps.forward(plan, panels, u), x) / 2
+    return -sweeps.selected(plan, panels, True, z, sweeps.forward(plan, panels, u), x) / 2
 
 
 @draws.defjvp

@@ -5,7 +5,6 @@ For a front `[[A, Bᵀ], [B, C]]` with `A = L Lᵀ`, the factor holds the panel 
 pattern is that of Takahashi, Fagan and Chen (1973). These loops have only forward derivatives.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +12,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from structops._core.indices import added_at, picked
+from structops._core.indices import added_at, picked, unfolded
 from structops.linalg._numerics.sparse.fronts import Schedule, Shape
 
 Panels = Float[Array, " stored"]
@@ -28,8 +27,8 @@ class _Step:
         at = lambda table: lax.dynamic_index_in_dim(
             table, i, 0, False, allow_negative_indices=False
         )
-        self.panel, self.slot, self.front = at(shape.starts)
-        self.real, (self.border, self.rows, self.columns) = at(shape.real), at(shape.border)
+        self.panel, self.slot, self.block = at(shape.starts)
+        self.real, (self.border, *self.above) = at(shape.real), at(shape.border)
         (self.width, self.b), self.p = self.border.shape, shape.pivots
 
     def panels(self, factor: Panels) -> Float[Array, "width p+b p"]:
@@ -38,8 +37,12 @@ class _Step:
     def pivots(self, x: Float[Array, "slots k"]) -> Float[Array, "width p k"]:
         return _read(x, self.slot, self.width, self.p)
 
-    def in_parent(self) -> Array:
-        return self.rows[:, :, None] + self.columns[:, None, :]
+    def in_parent(self, mirrored: bool) -> Int[Array, "width b b"]:
+        """Where the parent has the lower triangle. The upper one is `mirrored`, or else nowhere."""
+        row, start, stride = (table[:, None] for table in self.above)
+        i, j = (lax.broadcasted_iota(jnp.int32, (1, self.b, self.b), axis) for axis in (1, 2))
+        upper = start.mT + row * stride.mT if mirrored else -1
+        return jnp.where(i >= j, start + row.mT * stride, upper)
 
 
 def _read(array: Array, start: Array, *shape: int) -> Array:
@@ -52,9 +55,15 @@ def _write(array: Array, start: Array, part: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(array, part, start, 0, allow_negative_indices=False)
 
 
-def _sweep(plan: Schedule, step: Callable[[_Step, Any], Any], state: Any, upwards: bool) -> Any:
-    """`state` after each `step`, from the leaves to the roots or back."""
-    shapes = [Shape(s.pivots, *map(lax.optimization_barrier, s[1:])) for s in plan.shapes]
+def _sweep(
+    plan: Schedule,
+    step: Callable[[_Step, Array], Array],
+    state: Array,
+    upwards: bool,
+    runs: Any = 1,
+) -> Array:
+    """`state` after each `step`, from the leaves to the roots or back, if it `runs` at all."""
+    shapes = [Shape(s.pivots, *map(unfolded, s[1:])) for s in plan.shapes]
     count = len(shapes[0].rounds) - 1
 
     def one_round(i: Array, state: Any) -> Any:
@@ -64,7 +73,7 @@ def _sweep(plan: Schedule, step: Callable[[_Step, Any], Any], state: Any, upward
             state = lax.fori_loop(bounds[0], bounds[1], body, state)
         return state
 
-    return lax.fori_loop(np.int32(0), np.int32(count), one_round, state)
+    return lax.fori_loop(np.int32(0), np.int32(count) * runs, one_round, state)
 
 
 def _times(a: Float[Array, "w i j"], b: Float[Array, "w j k"]) -> Float[Array, "w i k"]:
@@ -96,23 +105,24 @@ def _inverse_root(a: Float[Array, "w p p"], one: Array) -> Float[Array, "w p p"]
 def factorise(plan: Schedule, values: Float[Array, " entries"]) -> Panels:
     """The factor of the matrix with this diagonal and these edges; NaN if it is not definite."""
 
-    def step(s: _Step, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (factor, work), p, m = state, s.p, s.p + s.b
-        # XLA computes a quotient once. It would otherwise copy all of `work` to read it later.
-        front = _read(work, s.front, s.width, m, m) / one
-        work, panel = _write(work, s.front, front - front), s.panels(factor) + front[..., :p]
+    def step(s: _Step, factor: Array) -> Array:
+        panels, p = s.panels(factor), s.p
         is_padding = jnp.eye(p, dtype=bool) & (jnp.arange(p) >= s.real[:, None, None])
-        found = w = _inverse_root(jnp.where(is_padding, 1, panel[:, :p]), one)
-        if s.b:
-            lower = _times(panel[:, p:], w.mT)
-            update = front[:, p:, p:] - _times(lower, lower.mT)
-            work = added_at(work, s.in_parent(), update)
-            found = jnp.concatenate([w, -_times(lower, w)], axis=1)
-        return _write(factor, s.panel, found), work
+        w = _inverse_root(jnp.where(is_padding, 1, panels[:, :p]), one)
+        if not s.b:
+            return _write(factor, s.panel, w)
+        lower = _times(panels[:, p:], w.mT)
+        update = (_read(factor, s.block, s.width * s.b**2) - _times(lower, lower.mT).ravel()) / one
+        # XLA copies the whole factor unless each write depends on all that is read from it.
+        factor = _write(factor, s.block, update - update)
+        factor = _write(factor, s.panel, jnp.concatenate([w, -_times(lower, w)], axis=1))
+        places = s.in_parent(False).ravel()
+        return factor.at[places].add(update, mode="drop", wrap_negative_indices=False)
 
-    one = lax.optimization_barrier(jnp.ones((), values.dtype))
-    factor = added_at(jnp.zeros(plan.stored, values.dtype), plan.places, values)
-    return _sweep(plan, step, (factor, jnp.zeros(plan.workspace, values.dtype)), True)[0]
+    one = unfolded(jnp.ones((), values.dtype))  # XLA computes a quotient once, for all its readers.
+    return _sweep(
+        plan, step, added_at(jnp.zeros(plan.stored, one.dtype), plan.places, values), True
+    )
 
 
 def inverse_pivots(plan: Schedule, factor: Panels) -> Float[Array, " n"]:
@@ -151,16 +161,18 @@ def solve(plan: Schedule, factor: Panels, b: Float[Array, "n k"]) -> Float[Array
     return picked(backward(plan, factor, forward(plan, factor, to_slots(plan, b))), plan.slots)
 
 
-def selected(plan: Schedule, factor: Panels, *vectors: Array) -> Float[Array, " entries"]:
+def selected(
+    plan: Schedule, factor: Panels, good: Any, *vectors: Array
+) -> Float[Array, " entries"]:
     """`L⁻ᵀ N L⁻¹` on the diagonal and the edges. `N` is the identity, so that this is the inverse.
 
-    With the `vectors` `z`, `u` and `L⁻ᵀ z`, it is symmetric with the lower triangle of `z uᵀ`.
+    With the `vectors` `z`, `u` and `L⁻ᵀ z`, it is symmetric with the lower triangle of `z uᵀ`. It
+    takes the place of the factor, so it waits to hear that the factor is `good`, or XLA would copy.
     """
 
-    def step(s: _Step, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (out, work), panels = state, s.panels(factor)
+    def step(s: _Step, out: Array) -> Array:
+        panels, known = s.panels(out), picked(out, s.in_parent(True))
         w, g = panels[:, : s.p], panels[:, s.p :]
-        known = picked(work, s.in_parent())
         inner, side, extra = w, _times(known, g), 0
         if vectors:
             z, u, x = vectors
@@ -168,11 +180,6 @@ def selected(plan: Schedule, factor: Panels, *vectors: Array) -> Float[Array, " 
             more = _times(picked(x, s.border), _times(s.pivots(u).mT, w))
             inner, side, extra = _times(n + jnp.tril(n, -1).mT, w), side + more, _times(more.mT, g)
         corner = _times(panels.mT, jnp.concatenate([inner, side], axis=1)) + extra
-        left = jnp.concatenate([corner, side], axis=1)
-        front = jnp.concatenate([left, jnp.concatenate([side.mT, known], axis=1)], axis=2)
-        return _write(out, s.panel, left), _write(work, s.front, front)
+        return _write(_write(out, s.panel, jnp.concatenate([corner, side], axis=1)), s.block, known)
 
-    zeros = functools.partial(jnp.zeros, dtype=factor.dtype)
-    return picked(
-        _sweep(plan, step, (zeros(plan.stored), zeros(plan.workspace)), False)[0], plan.places
-    )
+    return jnp.where(good, picked(_sweep(plan, step, factor, False, good), plan.places), 0)

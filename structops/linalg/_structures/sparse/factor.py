@@ -87,7 +87,7 @@ class SparseFactor(Guarded):
     def method(self) -> Method:
         graph, size = self.graph, self.values.dtype.itemsize
         name = f"sparse Cholesky, with {graph.fill:,} entries"
-        return Method(name, graph.flops + 4 * graph.fill, graph.layout.workspace * size)
+        return Method(name, graph.flops + 4 * graph.fill, 4 * graph.layout.largest * size)
 
     def _raw(self, b: Float[Array, "n k"], transposed: bool) -> Float[Array, "n k"]:
         return on_graph.solve(self.graph, self.panels, b)

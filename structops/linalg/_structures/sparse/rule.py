@@ -28,9 +28,8 @@ def excess(graph: Graph, plan: Plan) -> str | None:
     size = graph.fill * each
     if size <= limit:
         layout = graph.layout
-        scratch = layout.workspace + 4 * layout.largest
-        size = layout.stored * each + scratch * plan.dtype.itemsize
-        if size <= limit and max(layout.stored, scratch) < 2**31:
+        size = layout.stored * each + 4 * layout.largest * plan.dtype.itemsize
+        if size <= limit and layout.stored < 2**31:
             return None
     return (
         f"the sparse factor has {graph.fill:,} entries, and would take at least "
@@ -52,7 +51,8 @@ def is_worthwhile(graph: Graph, plan: Plan) -> bool:
         budget *= _FOR_AN_ESTIMATE
     else:
         budget *= math.inf if plan.logdet or plan.kept else _FOR_A_SOLVE
-    if budget < math.inf and graph.n > _QUICK_ORDERING and graph.breadth**3 / 3 > budget:
+    is_slow = graph.n > _QUICK_ORDERING and len(graph.edges) > 1.25 * graph.n  # Not nearly a tree.
+    if budget < math.inf and is_slow and graph.breadth**3 / 3 > budget:
         return False
     return graph.flops <= budget and not excess(graph, plan)
 
