@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+LONG = 2**12  # XLA may compute with so many constants as it compiles.
 _IN_RANGE: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 

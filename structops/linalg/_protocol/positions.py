@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from structops._core.indices import LONG, unfolded
 from structops.linalg._protocol.solvers import Cholesky, as_positive
 from structops.operators._indexing.known import (
     Hint,
@@ -90,3 +91,11 @@ def located(args: Any) -> Any:
     return jax.tree.unflatten(
         tree, [with_hints(x, as_read) if is_worth_knowing(x) else x for x in parts]
     )
+
+
+def not_folded(args: Any) -> Any:
+    """The arguments of a compiled call. Sparse data is often closed over, and so is constant."""
+    if not parts_with_positions(args):
+        return args
+    is_long = lambda x: isinstance(x, jax.Array) and isinstance(x.size, int) and x.size > LONG
+    return jax.tree.map(lambda x: unfolded(x) if is_long(x) else x, args)

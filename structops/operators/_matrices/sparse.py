@@ -19,14 +19,13 @@ from structops._core.arrays import (
     with_batch,
 )
 from structops._core.errors import check, spoiled
-from structops._core.indices import unfolded
+from structops._core.indices import LONG, unfolded
 from structops._core.narrowing import check_narrowing
 from structops.operators._base import Operator, Symmetry, batch_marker, from_fields, with_symmetry
 from structops.operators._indexing.known import Known, Located, with_known
 from structops.operators._indexing.selection import Positions
 
 _RUN = 6  # The entries that a run has for each sum, and the fewest runs that are worth making.
-_FOLDED = 2**12  # XLA may compute with so many constant entries as it compiles.
 
 
 class Pattern(NamedTuple):
@@ -101,7 +100,7 @@ class Sparse(Located):
     def _arrays(self) -> tuple[Array, ...]:
         """The values, rows and columns, for arithmetic that XLA must leave to the program."""
         arrays = self.values, self.rows, self.columns
-        return tuple(map(unfolded, arrays)) if len(self.values) > _FOLDED else arrays
+        return tuple(map(unfolded, arrays)) if len(self.values) > LONG else arrays
 
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
         shape = self._shape[0], x.shape[1]

@@ -1,5 +1,6 @@
 """A diagonal plus terms `Z @ G @ Z.T` with a sparse `Z`, by Woodbury's identity."""
 
+import math
 from typing import Any, cast
 
 import jax
@@ -20,6 +21,7 @@ from structops.operators._recognition.sparse import is_effect
 
 # Up to this many columns a dense capacitance matrix is too cheap for a guess or an analysis.
 _FEW_COLUMNS = 256
+_FEW_FLOPS = 2e10
 
 
 def _factor(view: View, plan: Plan, eliminate: bool = True) -> Factor | None:
@@ -36,7 +38,9 @@ def _factor(view: View, plan: Plan, eliminate: bool = True) -> Factor | None:
     ]
     d, dense = diagonal_values(cast(Operator, view.diagonal)).astype(plan.dtype), rank - max(runs)
     if dense > _FEW_COLUMNS and eliminate and (_is_gram(view) or not is_small(dense)):
-        found = sparse_effects(op, view.terms, d, plan)
+        # Crossed groupings fill the dense part in any case, and the dense method compiles sooner.
+        is_cheap = is_small(dense) and 2 * rank * dense**2 < _FEW_FLOPS
+        found = sparse_effects(op, view.terms, d, plan, dense**2 / 8 if is_cheap else math.inf)
         if found is not None:
             return found.with_fallback(plan.fallback(op, whole=True, iterate=True))
     if not is_small(dense):

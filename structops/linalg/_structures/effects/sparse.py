@@ -176,7 +176,9 @@ class SparseEffectsFactor(Effects):
         return left / d, Report.exact(self.outcome, dtype).unless(lost, Status.UNSTABLE)
 
 
-def sparse_effects(op: Operator, terms: Sequence[Any], d: Array, plan: Plan) -> Effects | None:
+def sparse_effects(
+    op: Operator, terms: Sequence[Any], d: Array, plan: Plan, most_fill: float
+) -> Effects | None:
     """The factor of `op`, the sum of `terms` and the diagonal `d`, if this method suits it."""
     n, noise = len(op), DiagonalFactor(len(op), d, False)
     weights = jnp.broadcast_to(1 / jnp.abs(noise.divisor), n)
@@ -196,6 +198,8 @@ def sparse_effects(op: Operator, terms: Sequence[Any], d: Array, plan: Plan) -> 
     c = Sum([Product([transpose(root), gram, root]), Identity(rank)])
     pattern = pattern_of(c := with_symmetry(c, Symmetry.PSD))
     if pattern is None or not is_worthwhile(pattern.graph, plan.replace(kept=True, key=None)):
+        return None
+    if pattern.graph.fill > most_fill:
         return None
     inner = SparseFactor(c, pattern, plan.dtype)
     return SparseEffectsFactor(
