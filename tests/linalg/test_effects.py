@@ -152,8 +152,7 @@ def test_traced_positions(one_a_row, rng, x64):
 def test_a_pattern_that_has_changed_is_noticed(rng, x64):
     def moved(n):
         z = indicator(rng.integers(9, size=n), 9)
-        where = lambda op: (op.factors[0].rows, op.factors[1].columns)
-        return eqx.tree_at(where, z @ z.T, (z.rows // 2,) * 2).add_diagonal(1.0)
+        return eqx.tree_at(lambda op: op.op.rows, z @ z.T, z.rows // 2).add_diagonal(1.0)
 
     op = moved(N)
     assert_close(so.logdet(op), np.linalg.slogdet(np.asarray(op))[1], 1e-12)

@@ -92,7 +92,7 @@ def test_every_form_is_listed(rng, x64):
     forms = [with_hints(op, as_read) for op in forms]
     listed = list(map(entries_of, forms))
     both = lambda ops: [
-        (x.values(op, op.dtype), op._dense()) for x, op in zip(listed, ops, strict=True)
+        (x.values(op, op.dtype), op.to_dense()) for x, op in zip(listed, ops, strict=True)
     ]
     for found, (values, dense) in zip(listed, jax.jit(both)(forms), strict=True):
         assert_close(
@@ -251,3 +251,25 @@ def test_a_factorisation_is_saved_and_checked(rng, x64, tmp_path):
 def test_a_singular_part_of_a_definite_sum(rng, x64):
     op, y = precision(N, rng) + so.LowRank(np.ones((N, 1))), rng.normal(size=N)
     assert_close(so.solve(op, y), np.linalg.solve(op, y), 1e-10)
+
+
+@small
+def test_a_symmetric_matrix_is_tried_and_may_be_indefinite(rng, x64):
+    n = 2100
+    q, y = precision(n, rng).add_diagonal(0.1), rng.normal(size=n)
+    a = so.Sparse(np.ones(100), np.arange(100) // 2, rng.integers(n, size=100), (50, n))
+    build = lambda w: q + a.T @ so.Diagonal(jnp.full(50, w)) @ a
+    assert "solve and logdet:\nsparse Cholesky" in so.explain(build(1.0))
+
+    def loss(w):
+        parts, info = so.inv_quad_logdet(build(w), y, return_info=True)
+        return sum(parts), info.fallback
+
+    step, design = jax.jit(jax.value_and_grad(loss, has_aux=True)), np.asarray(a)
+    for w in (1.0, -20.0):
+        (value, fell_back), slope = step(w)
+        dense = np.asarray(q) + w * design.T @ design
+        x = np.linalg.solve(dense, np.column_stack([y, design.T]))
+        assert fell_back == (w < 0)
+        assert_close(value, y @ x[:, 0] + np.linalg.slogdet(dense)[1], 1e-10)
+        assert_close(slope, np.trace(design @ x[:, 1:]) - np.sum((design @ x[:, 0]) ** 2), 1e-10)

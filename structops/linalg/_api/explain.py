@@ -92,8 +92,11 @@ def _routes(op: Operator, solver: Any, key: Any, columns: int, logdet: bool) -> 
         plan = Planner.of(result_dtype(op), False, solver, key=key, columns=columns, logdet=logdet)
         return plan.factor_batch(op)
 
-    op, _ = located((op, solver))
-    return list(_nodes(eqx.filter_eval_shape(full_precision(on_devices), prepare, op, key)))
+    # As in a call, an array that a product holds twice stays one array.
+    leaves, tree = jax.tree.flatten(located((op, solver))[0])
+    whole = lambda once: jax.tree.unflatten(tree, [once[id(leaf)] for leaf in leaves])
+    run = full_precision(lambda once, key: on_devices(prepare, whole(once), key))
+    return list(_nodes(eqx.filter_eval_shape(run, {id(leaf): leaf for leaf in leaves}, key)))
 
 
 class _Node(NamedTuple):

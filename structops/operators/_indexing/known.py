@@ -7,7 +7,7 @@ enters a solver, or a `vmap` that would hide its positions. A solver checks the 
 import abc
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -47,6 +47,11 @@ class Located(Structure):
     """An operator that holds an array of rows, or of columns, or both."""
 
     _known: Hint | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        object.__setattr__(self, "_known", None)
+        return self
 
     @property
     @abc.abstractmethod

@@ -82,7 +82,7 @@ class Sparse(Located):
         self.values = spread("values")
         with jax.ensure_compile_time_eval():  # So that concrete positions stay so.
             self.rows, self.columns = spread("rows"), spread("columns")
-        self._marker, self._pattern, self._known = batch_marker(batch), None, None
+        self._marker, self._pattern = batch_marker(batch), None
 
     @property
     def matrix_shape(self) -> tuple[int, int]:

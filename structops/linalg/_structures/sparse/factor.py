@@ -1,7 +1,7 @@
 """The factor of a sparse matrix, and the pattern that it is made from."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from structops.linalg._numerics.sparse.graph import Graph, shared
 from structops.linalg._protocol.factor import Factor, Found, Method, Quadratic
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.linalg._safeguards.check import Rounding
-from structops.linalg._safeguards.guarded import Guarded
+from structops.linalg._safeguards.guarded import Guarded, backed
 from structops.linalg._safeguards.verdicts import definiteness, error_bar, logdet_rounding
 from structops.linalg._structures.diagonal import DiagonalFactor
 from structops.operators._base import Operator
@@ -61,7 +61,6 @@ class SparseFactor(Guarded):
     verdict: Int[Array, ""]
     value: Float[Array, ""]
     rounding: Float[Array, ""]  # The error that the log-determinant is likely to have.
-    serves_singular: ClassVar[bool] = True
 
     def __init__(self, op: Operator, pattern: Pattern, dtype: np.dtype) -> None:
         self.size, self.op, self.graph = n, _, graph = len(op), op, pattern.graph
@@ -84,6 +83,10 @@ class SparseFactor(Guarded):
         )
         self.rounding = logdet_rounding(self.verdict, jnp.zeros((), dtype), jnp.sum(z * x))
 
+    @property
+    def serves_singular(self) -> bool:  # type: ignore[override]
+        return self.fallback is None
+
     def method(self) -> Method:
         graph, size = self.graph, self.values.dtype.itemsize
         name = f"sparse Cholesky, with {graph.fill:,} entries"
@@ -104,13 +107,15 @@ class SparseFactor(Guarded):
         return [change > 1e-4 * (self.size + jnp.abs(self.value))]
 
     def _of_values(self, fn: Callable[..., Array], *args: Array) -> Found:
-        status = self.status()
+        status = self._own_status()
         found = fn(self.graph, self.values, constant(self.panels), status == 0, *args)
         return found, Report.exact(status, found.dtype)
 
+    @backed
     def quadratic(self, y: Float[Array, "n k"], logdet: bool) -> Quadratic:
         return self._symmetric_quadratic(y, logdet)
 
+    @backed
     def logdet(self) -> tuple[Float[Array, ""], Report]:
         value, report = self._of_values(on_graph.logdet)
         return value, report._replace(stderr=error_bar(self.verdict, self.rounding, self.size))
@@ -122,6 +127,7 @@ class SparseFactor(Guarded):
     def has_diagonal(self) -> bool:
         return True
 
+    @backed
     def inverse_diagonal(self) -> Found:
         found, report = self._of_values(on_graph.inverse)
         return found[: self.size], report
@@ -139,6 +145,7 @@ class SparseFactor(Guarded):
         cross = with_hints(cross, as_read) if is_worth_knowing(cross) else cross
         return self._pairs(cross) is not None
 
+    @backed
     def column_forms(self, cross: Operator) -> Found:
         if (pairs := self._pairs(cross)) is None:
             return super().column_forms(cross)

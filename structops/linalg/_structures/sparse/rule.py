@@ -5,13 +5,14 @@ import math
 from structops._core.arrays import MAX_BYTES, TooLargeError, format_bytes
 from structops.linalg._numerics.sparse.graph import Graph
 from structops.linalg._protocol.factor import Factor
-from structops.linalg._protocol.plan import Plan, Rule
+from structops.linalg._protocol.plan import CROSSOVER, Plan, Rule
 from structops.linalg._protocol.view import View
 from structops.linalg._structures.sparse.factor import OnlyDiagonalFactor, SparseFactor, pattern_of
 from structops.operators._base import Operator
 from structops.operators._composites.kronecker import Kronecker
-from structops.operators._composites.product import Product
+from structops.operators._composites.product import Product, unbracketed
 from structops.operators._composites.scaled import is_diagonal, unscaled
+from structops.operators._matrices.sparse import Sparse
 from structops.operators._recognition.sparse import has_sparse_part, is_band, reach
 
 SPARSE_ROWS = 512  # Up to this size a dense method has finished before this one is compiled.
@@ -57,25 +58,45 @@ def is_worthwhile(graph: Graph, plan: Plan) -> bool:
     return graph.flops <= budget and not excess(graph, plan)
 
 
+def _may_be_diagonal(term: Operator) -> bool:
+    """Whether it is a product like `Z.T @ W @ Z`, where no row of `Z` need have two entries."""
+    first, *rest = unbracketed(term)[1]
+    return bool(rest) and not (isinstance(first, Sparse) and len(first.values) > first.shape[1])
+
+
+def _is_worth_a_guess(view: View, plan: Plan) -> bool:
+    """Whether to try a symmetric matrix that is not declared PSD, with a fallback.
+
+    `Q + A.T @ W @ A` nearly always is. For others the try must be cheap beside what it may spare,
+    and a wrong one must not cost a kept factor an LU for each solve.
+    """
+    op, others = view.op, [unscaled(term) for term in view.terms if not term.is_psd]
+    if not op.is_symmetric or len(op) <= CROSSOVER:
+        return False
+    if others and all(isinstance(term, Product) for term in others):
+        return True
+    return plan.logdet and (not plan.kept or bool(plan.excess(op)))
+
+
 def factor(view: View, plan: Plan) -> Factor | None:
-    op, n = view.op, len(view.op)
-    definite, is_asked = plan.sparse is not None or op.is_psd, plan.sparse is not None
-    may_be_diagonal = all(isinstance(unscaled(term), Product) for term in view.terms)
-    is_tried = may_be_diagonal or (definite and (is_asked or n > SPARSE_ROWS))
-    if plan.solver is not None or not is_tried or not _applies(view):
+    op, n, is_asked = view.op, len(view.op), plan.sparse is not None
+    if plan.solver is not None or not _applies(view):
+        return None
+    is_tried = is_asked or (n > SPARSE_ROWS if op.is_psd else _is_worth_a_guess(view, plan))
+    if not (is_tried or all(map(_may_be_diagonal, view.terms))):
         return None
     if (pattern := pattern_of(op)) is None:
         return None
-    graph = pattern.graph
-    if not len(graph.edges):
+    if not len(pattern.graph.edges):
         return OnlyDiagonalFactor(op, pattern, plan.dtype, plan.needs_positive(op))
-    if not is_asked and (not definite or n <= SPARSE_ROWS):
+    if not (is_tried and is_worthwhile(pattern.graph, plan)):
         return None
-    if not is_worthwhile(graph, plan):
-        return None
-    if not is_asked and graph.flops > n**3 / 12 and not plan.excess(op):
+    if not is_asked and pattern.graph.flops > n**3 / 12 and not plan.excess(op):
         return None  # The factor is nearly full, and LAPACK is quicker.
-    return SparseFactor(op, pattern, plan.dtype)
+    found = SparseFactor(op, pattern, plan.dtype)
+    if is_asked or op.is_psd:
+        return found
+    return found.with_fallback(plan.fallback(op, whole=True, iterate=True))
 
 
 def _applies(view: View) -> bool:
