@@ -1,4 +1,4 @@
-"""The likelihood of random intercepts and slopes, with its gradient in their covariance, in float64.
+"""The likelihood of random intercepts and slopes, with its gradient, in float64.
 
 Each subject has ten rows, and each row its own noise. The peer is the same likelihood as a batch of
 10 × 10 matrices in plain JAX, which needs subjects of one size and allows no other grouping.

@@ -1,5 +1,7 @@
 """Sparse Cholesky and what leads up to it, against dense matrices and SciPy's sparse LU."""
 
+import sys
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -76,6 +78,14 @@ def test_the_tree_and_the_counts_are_those_of_elimination(graph, n, rng):
         assert (below[j], parent[j]) == (len(rows), min(rows, default=n))
 
 
+def test_the_order_without_pymetis_has_as_little_fill(rng, monkeypatch):
+    edges = scipy.sparse.tril(laplacian(mesh, 3000, rng) != 0, -1).tocoo()
+    fill = lambda: elimination_tree(edges.row.astype(int), edges.col.astype(int), 3000).below.sum()
+    usual = fill()
+    monkeypatch.setitem(sys.modules, "pymetis", None)
+    assert fill() < 1.3 * usual < 3000 * 30
+
+
 def test_every_form_is_listed(rng, x64):
     some = lambda m, n: so.Sparse(
         rng.normal(size=99), *rng.integers([[m], [n]], size=(2, 99)), (m, n)
@@ -100,11 +110,10 @@ def test_every_form_is_listed(rng, x64):
         )
 
 
-@pytest.mark.parametrize(
-    ("graph", "n"),
-    [(mesh, N), *(pytest.param(g, 8000, marks=full) for g in GRAPHS[:-1])]
-    + [pytest.param(scattered, 3000, marks=full)],
-)
+LARGE = [pytest.param(g, 3000 if g is scattered else 8000, marks=full) for g in GRAPHS]
+
+
+@pytest.mark.parametrize(("graph", "n"), [(mesh, N), *LARGE])
 def test_values_and_the_gradient_in_each_entry(graph, n, rng, x64):
     q, y = (laplacian(graph, n, rng) + 0.1 * scipy.sparse.eye_array(n)).tocoo(), rng.normal(size=n)
     build = lambda values: so.psd(so.Sparse(values, q.row, q.col, q.shape))
@@ -164,20 +173,16 @@ def test_variances_and_their_gradients(model):
 def test_each_member_of_a_batch_fails_alone(rng, x64):
     q = precision(N, rng)
     shifts = np.array([1.0, 0.0, -0.5, np.nan, 1e-3])
-    logdet = lambda shifts: so.logdet(q.add_diagonal(shifts[:, None]), throw=False)
-    assert (
-        "5 × sparse Cholesky"
-        in jax.jit(lambda s: Text(so.explain(q.add_diagonal(s))))(shifts[:, None]).text
-    )
+
+    def logdet(shifts):
+        assert "5 × sparse Cholesky" in so.explain(op := q.add_diagonal(shifts[:, None]))
+        return so.logdet(op, throw=False)
+
     values, (slopes,) = jax.jit(lambda s: (logdet(s), jax.vjp(logdet, s)[1](np.ones(5))))(shifts)
     spectra = np.linalg.eigvalsh(np.asarray(q)) + shifts[[0, 4], None]
     assert_close(values[::4], np.log(spectra).sum(1), 1e-12)
     assert_close(slopes[::4], (1 / spectra).sum(1), 1e-10)
     assert np.isnan(values[1:4]).all() and np.isnan(slopes[1:4]).all()
-
-
-class Text(eqx.Module):
-    text: str = eqx.field(static=True)
 
 
 def test_positions_that_are_arguments(rng, x64):

@@ -35,7 +35,7 @@ class Shape(NamedTuple):
     rounds: Int[np.ndarray, " rounds+1"]  # The step at which each round starts.
     starts: Int[np.ndarray, "steps 3"]  # Of the panels, the slots and the borders' blocks.
     real: Int[np.ndarray, "steps width"]  # How many pivots are not padding.
-    # For each row of the border: its slot, its row in the parent, and that column's start and stride.
+    # For each row of the border: its slot, its row in the parent, that column's start and stride.
     border: Int[np.ndarray, "steps 4 width border"]
 
 

@@ -56,9 +56,24 @@ def breadth(rows: Indices, columns: Indices, n: int) -> int:
     return int(np.bincount(distances[counted].astype(int), minlength=1).max())
 
 
+def _ordered(graph: Any) -> Indices:
+    """Each node's rank by nested dissection, or where pymetis has no wheel, by minimum degree."""
+    try:
+        import pymetis
+    except ImportError:
+        from scipy.sparse import diags_array
+        from scipy.sparse.linalg import spilu
+
+        # SciPy gives an order only with a factorisation, so this one drops all that it can.
+        matrix = (diags_array(1.0 + graph.sum(1)) - graph).tocsc()
+        options = {"diag_pivot_thresh": 0, "options": {"SymmetricMode": True}}
+        return spilu(matrix, 1, 1, permc_spec="MMD_AT_PLUS_A", **options).perm_c
+    arrays = (a.astype(pymetis.zero_copy_dtype()) for a in (graph.indptr, graph.indices))
+    return np.asarray(pymetis.nested_dissection(pymetis.CSRAdjacency(*arrays))[1])
+
+
 def _ranks(rows: Indices, columns: Indices, n: int) -> Indices:
-    """Small components first, then the rest by METIS's nested dissection, and dense rows last."""
-    import pymetis
+    """Small components first, then the rest in an order of little fill, and dense rows last."""
     from scipy.sparse.csgraph import connected_components
 
     graph, degrees, is_hub = _without_hubs(rows, columns, n)
@@ -66,10 +81,7 @@ def _ranks(rows: Indices, columns: Indices, n: int) -> Indices:
     large = np.flatnonzero(np.bincount(labels)[labels] > _SMALL)
     key = degrees + 2 * n * is_hub
     if len(large):
-        graph = graph if len(large) == n else graph[large][:, large]
-        arrays = (a.astype(pymetis.zero_copy_dtype()) for a in (graph.indptr, graph.indices))
-        found = pymetis.nested_dissection(pymetis.CSRAdjacency(*arrays))
-        key[large] = n + np.asarray(found[1])
+        key[large] = n + _ordered(graph if len(large) == n else graph[large][:, large])
     return inverted(np.argsort(key, kind="stable"))
 
 
