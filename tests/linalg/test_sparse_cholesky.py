@@ -175,7 +175,8 @@ def test_each_member_of_a_batch_fails_alone(rng, x64):
     shifts = np.array([1.0, 0.0, -0.5, np.nan, 1e-3])
 
     def logdet(shifts):
-        assert "5 × sparse Cholesky" in so.explain(op := q.add_diagonal(shifts[:, None]))
+        op = q.add_diagonal(shifts[:, None])
+        assert "5 × sparse Cholesky" in so.explain(op)
         return so.logdet(op, throw=False)
 
     values, (slopes,) = jax.jit(lambda s: (logdet(s), jax.vjp(logdet, s)[1](np.ones(5))))(shifts)

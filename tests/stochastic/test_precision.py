@@ -47,7 +47,7 @@ def test_the_density_the_variance_and_the_draws(make, rng, x64):
     for a, b in zip(found, [oracle.logpdf(y), oracle.entropy(), np.diag(oracle.cov)], strict=True):
         assert_close(a, b, 1e-12)
     # The draws are linear in the noise, so they show the root itself.
-    root = np.linalg.lstsq(jax.random.normal(key, draws.shape), draws - mean)[0]
+    root = np.linalg.lstsq(jax.random.normal(key, draws.shape), draws - mean[None])[0]
     assert_close(root.T @ root, oracle.cov, 1e-11)
 
 

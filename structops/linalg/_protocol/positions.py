@@ -33,11 +33,11 @@ class SparseCholesky(Cholesky):
         max_bytes: The largest factor to make, with its workspace; 2 GiB by default.
 
     Example:
-        >>> import jax, jax.numpy as jnp, structops as so
+        >>> import jax, structops as so
         >>> q = so.Sparse([2.0, 2.0, -1.0, -1.0], [0, 1, 0, 1], [0, 1, 1, 0], (2, 2))
         >>> solver = so.SparseCholesky(q)
-        >>> print(jnp.exp(jax.jit(lambda q: so.logdet(2 * q, solver=solver))(q)).round(3))
-        12.0
+        >>> round(float(jax.jit(lambda q: so.logdet(2 * q, solver=solver))(q)), 3)
+        2.485
     """
 
     hints: tuple[tuple[Any, Hint], ...] = eqx.field(static=True, default=(), repr=False)

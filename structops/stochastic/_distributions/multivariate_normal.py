@@ -49,8 +49,8 @@ class MultivariateNormal(eqx.Module):
     >>> normal.variance.shape
     (100000,)
     >>> q = so.Banded([[2.0, 2.0], -1.0, -1.0], [0, 1, -1])
-    >>> print(st.MultivariateNormal(0.0, precision=q).variance.round(3))
-    [0.667 0.667]
+    >>> round(float(st.MultivariateNormal(0.0, precision=q).variance[0]), 3)
+    0.667
     """
 
     mean: Any
