@@ -28,7 +28,7 @@ class Known:
         while array.ndim > 1 and len(array) and (array == array[0]).all():
             array = array[0]
         self.array = np.array(array, np.int32, order="C")
-        self.key = self.array.shape, hashlib.sha256(self.array).digest()
+        self.key = self.array.shape, hashlib.sha256(self.array.ravel().data).digest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Known) and self.key == other.key

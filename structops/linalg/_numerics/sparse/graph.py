@@ -33,7 +33,7 @@ class Graph:
 
     def __init__(self, n: int, edges: Indices) -> None:
         self.n, self.edges = n, edges
-        self.key = n, hashlib.sha256(edges).digest()
+        self.key = n, hashlib.sha256(edges.data).digest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Graph) and self.key == other.key

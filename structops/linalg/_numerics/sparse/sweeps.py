@@ -63,7 +63,7 @@ def _sweep(
     runs: Any = 1,
 ) -> Array:
     """`state` after each `step`, from the leaves to the roots or back, if it `runs` at all."""
-    shapes = [Shape(s.pivots, *map(unfolded, s[1:])) for s in plan.shapes]
+    shapes: list[Any] = [s._make([s.pivots, *map(unfolded, s[1:])]) for s in plan.shapes]
     count = len(shapes[0].rounds) - 1
 
     def one_round(i: Array, state: Any) -> Any:
@@ -90,7 +90,7 @@ def _inverse_root(a: Float[Array, "w p p"], one: Array) -> Float[Array, "w p p"]
     """
     grid = lambda shape, axis: lax.broadcasted_iota(jnp.int32, shape, axis)
 
-    def eliminate(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def eliminate(state: tuple[Any, Array]) -> tuple[Any, Array]:
         (k, a), i, j = state, grid(state[1].shape, 1), grid(state[1].shape, 2)
         row = lax.dynamic_slice_in_dim(a, k, 1, 1, allow_negative_indices=False)
         pivot = lax.dynamic_slice_in_dim(row, k, 1, 2, allow_negative_indices=False)
@@ -173,7 +173,7 @@ def selected(
     def step(s: _Step, out: Array) -> Array:
         panels, known = s.panels(out), picked(out, s.in_parent(True))
         w, g = panels[:, : s.p], panels[:, s.p :]
-        inner, side, extra = w, _times(known, g), 0
+        inner, side, extra = w, _times(known, g), jnp.zeros((), g.dtype)
         if vectors:
             z, u, x = vectors
             n = jnp.tril(_times(s.pivots(z), s.pivots(u).mT))

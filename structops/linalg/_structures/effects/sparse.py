@@ -51,7 +51,9 @@ class _Listed(NamedTuple):
 
 def _stacked(parts: Sequence[_Listed], shape: tuple[int, int]) -> Sparse:
     rows, columns, values = zip(*parts, strict=True)
-    return known_sparse(jnp.concatenate(values), *map(np.concatenate, (rows, columns)), shape)
+    return known_sparse(
+        jnp.concatenate(values), np.concatenate(rows), np.concatenate(columns), shape
+    )
 
 
 @jax.custom_jvp
@@ -123,8 +125,8 @@ def _term(term: Operator, weights: Array, at: int) -> tuple[_Listed, list[_Liste
     gains = summing(u.columns, levels)(constant(z**2 * picked(weights, u.rows)))
     roots = []
     for size in kinds:
-        members = np.flatnonzero(sizes == size)
-        members = members[np.argsort(blocks[members], kind="stable")].reshape(-1, size)
+        alike = np.flatnonzero(sizes == size)
+        members = alike[np.argsort(blocks[alike], kind="stable")].reshape(-1, size)
         own, rank = np.flatnonzero(sizes[g.rows] == size), np.zeros(levels, int)
         rank[members.ravel()] = np.arange(members.size)
         add = summing(rank[g.rows[own]] * size + within[g.columns[own]], members.size * size)

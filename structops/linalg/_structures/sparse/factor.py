@@ -159,38 +159,38 @@ class SparseFactor(Guarded):
 class OnlyDiagonalFactor(Factor):
     """For a matrix whose entries all lie on the diagonal, as `Z.T @ W @ Z` has for one grouping."""
 
-    diagonal: DiagonalFactor
+    inner: DiagonalFactor
     outcome: Int[Array, ""]
 
     def __init__(self, op: Operator, pattern: Pattern, dtype: np.dtype, positive: bool) -> None:
         self.size = len(op)
-        self.diagonal = DiagonalFactor(len(op), pattern.values(op, dtype), positive)
+        self.inner = DiagonalFactor(len(op), pattern.values(op, dtype), positive)
         self.outcome = first_failure((has_moved(op), Status.WRONG_PATTERN))
 
     def method(self) -> Method:
         return Method("the sums of sparse entries, which all lie on the diagonal", 0)
 
     def status(self) -> Int[Array, ""]:
-        return jnp.maximum(self.outcome, self.diagonal.status())
+        return jnp.maximum(self.outcome, self.inner.status())
 
     def _checked(self, value: Array) -> Found:
         return value, Report.exact(self.status(), value.dtype)
 
     def solve(self, b: Float[Array, "n k"]) -> Found:
-        return self._checked(self.diagonal.solve(b)[0])
+        return self._checked(self.inner.solve(b)[0])
 
     def logdet(self) -> Found:
-        return self._checked(self.diagonal.logdet()[0])
+        return self._checked(self.inner.logdet()[0])
 
     def inverse_root(self, z: Float[Array, "n k"]) -> Found:
-        return self._checked(z / jnp.sqrt(self.diagonal.divisor)[:, None])
+        return self._checked(z / jnp.sqrt(self.inner.divisor)[:, None])
 
     @property
     def has_diagonal(self) -> bool:
         return True
 
     def inverse_diagonal(self) -> Found:
-        return self._checked(1 / self.diagonal.divisor)
+        return self._checked(1 / self.inner.divisor)
 
     def has_forms(self, cross: Operator) -> bool:
         cross = with_hints(cross, as_read) if is_worth_knowing(cross) else cross
@@ -199,7 +199,7 @@ class OnlyDiagonalFactor(Factor):
     def column_forms(self, cross: Operator) -> Found:
         if (found := entries_of(cross)) is None:
             return super().column_forms(cross)
-        (rows, columns, values), d = found.merged(), self.diagonal.divisor
+        (rows, columns, values), d = found.merged(), self.inner.divisor
         terms = values(cross, d.dtype) ** 2 / picked(d, rows)
         forms, report = self._checked(summing(columns, cross.shape[1])(terms))
         return forms, report.after(first_failure((has_moved(cross), Status.WRONG_PATTERN)))

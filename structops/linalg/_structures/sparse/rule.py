@@ -47,7 +47,7 @@ def is_worthwhile(graph: Graph, plan: Plan) -> bool:
                 "so.SparseCholesky(op, max_bytes=...), or use CG; for a logdet, CG with key=."
             )
         return True
-    budget = (graph.n + 2 * len(graph.edges)) * max(plan.columns, 1)
+    budget: float = (graph.n + 2 * len(graph.edges)) * max(plan.columns, 1)
     if plan.logdet and plan.key is not None:
         budget *= _FOR_AN_ESTIMATE
     else:
