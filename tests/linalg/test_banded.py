@@ -85,7 +85,8 @@ def badly_scaled(rng, n, upper):
 @pytest.mark.parametrize("upper", [-1.0, 0.5], ids=["CG", "GMRES"])
 def test_iterations_are_preconditioned_by_the_diagonal(upper, rng, x64):
     a, b = badly_scaled(rng, 5000, upper), rng.normal(size=5000)
-    x, info = so.solve(so.psd(a) if upper < 0 else a, b, return_info=True)
+    op, solver = (so.psd(a), so.CG()) if upper < 0 else (a, None)
+    x, info = so.solve(op, b, solver=solver, return_info=True)
     assert 0 < info.steps < 40
     assert_close(x, scipy.sparse.linalg.spsolve(a, b), 1e-9)
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -63,7 +64,8 @@ def _sweep(
     runs: Any = 1,
 ) -> Array:
     """`state` after each `step`, from the leaves to the roots or back, if it `runs` at all."""
-    shapes: list[Any] = [s._make([s.pivots, *map(unfolded, s[1:])]) for s in plan.shapes]
+    held = lambda x: unfolded(x) if isinstance(x, np.ndarray) else x
+    shapes = jax.tree.map(held, plan.shapes)
     count = len(shapes[0].rounds) - 1
 
     def one_round(i: Array, state: Any) -> Any:
