@@ -6,6 +6,7 @@ from structops.linalg._api.factorization import Factorization
 from structops.linalg._api.functions import cholesky, inv, sqrt
 from structops.linalg._api.register import register
 from structops.linalg._api.solves import factorize, inv_quad_logdet, logdet, solve
+from structops.linalg._protocol.positions import SparseCholesky
 from structops.linalg._protocol.report import Info
 from structops.linalg._protocol.solvers import CG, GMRES, LU, Cholesky
 from structops.linalg._structures.vecchia.graph import Neighbors, neighbors  # noqa: F401
@@ -18,6 +19,7 @@ __all__ = [
     "Cholesky",
     "Factorization",
     "Info",
+    "SparseCholesky",
     "cholesky",
     "eigh",
     "explain",

@@ -43,6 +43,7 @@ from structops.linalg._structures.ragged.factor import FEW_SIZES, SegmentFactor
 from structops.linalg._structures.registered import VerifiedFactor
 from structops.linalg._structures.roots import StructuredRoot
 from structops.linalg._structures.series import rule as series
+from structops.linalg._structures.sparse import rule as sparse
 from structops.linalg._structures.vecchia import rule as vecchia
 from structops.operators import _simplify
 from structops.operators._base import Operator, Symmetry, at_least, symmetry, with_symmetry
@@ -60,6 +61,7 @@ RULES = (
     low_rank.RULE,  # Any matrix that has a term of low rank.
     diagonal.RULE,
     diagonal.ZERO_RULE,
+    sparse.EARLY_RULE,  # Where a band or a Kronecker sum would cost more than its entries do.
     banded.RULE,  # Any sum or product of bands and diagonals.
     effects.RULE,
     series.RULE,  # Before the other sums, and before the other ragged blocks.
@@ -68,6 +70,7 @@ RULES = (
     kronecker.RULE,
     kronecker.SUM_RULE,
     blocks.RULE,
+    sparse.RULE,
     grid.RULE,
     products.RULE,
     products.TRANSPOSED_RULE,
@@ -124,8 +127,8 @@ class Planner(Plan):
         if view.is_multiple:
             negated_psd = self.solver is None and view.core.is_psd and not self.needs_positive(op)
             inner = (self.factor if negated_psd else self.structured_factor)(view.core)
-            if inner is None:
-                return None
+            if inner is None:  # Only the whole may have been declared PSD.
+                return None if view.core.is_psd else sparse.factor(view, self)
             scale = DiagonalFactor(len(op), view.scale.astype(self.dtype), self._is_positive(view))
             return ScaledFactor(len(op), (scale, inner))
         found = self._ask("factor", view)
@@ -141,6 +144,8 @@ class Planner(Plan):
     def general_solver(self, op: Operator) -> Solver:
         if self.solver is not None:
             return self.solver
+        if self.sparse is not None:
+            return Cholesky()
         n, fits = op.matrix_shape[0], not self.excess(op)
         if not op.is_psd:
             one_solve = not (self.logdet or self.kept or are_many(self.columns, n))
@@ -172,6 +177,11 @@ class Planner(Plan):
                 f"An exact logdet is refused: {why}. Pass key= for a stochastic estimate, or "
                 "solver=so.Cholesky(max_bytes=...) for the exact one."
             )
+            if is_sparse(op):
+                refusal += (
+                    " If the positions are traced or the sparse factor is too large, pass "
+                    "solver=so.SparseCholesky(op, max_bytes=...)."
+                )
             found = CGFactor(op, solver, self.key, self.dtype, refusal)
         else:
             why = excess or f"GMRES gives none, and LU would take {size} of memory"

@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 from scipy.spatial.distance import cdist
 
 import structops as so
 from structops.linalg._protocol.plan import CROSSOVER, DENSE_ROWS
+from structops.linalg._protocol.positions import located
 from structops.linalg._protocol.view import WOODBURY_SIZE
 from tests.linalg.series import KERNELS, matrix
 
@@ -216,6 +218,43 @@ def crossed_matrix(x, variances, noise):
     return variances[0] * first + variances[1] * np.outer(x, x) * second + noise * np.eye(200)
 
 
+SUBJECTS = np.random.default_rng(0).integers(140, size=400)
+
+
+def slopes(rng, cond, unscaled):
+    """A correlated intercept and slope for each subject. Their covariance may be singular."""
+    x, root = rng.normal(size=400) + 30 * unscaled, rng.normal(size=(2, 2))
+    root[:, 1] *= rng.choice([0, 1e-2, 1])
+    size = 6 * np.mean((root[0, 0] + x * root[1, 0]) ** 2 + (root[0, 1] + x * root[1, 1]) ** 2)
+    return x, root, size / min(cond, 1e14) * rng.uniform(1, 2, 400)
+
+
+def by_subject(x, root, noise):
+    at = np.tile(np.arange(400), 2), np.append(2 * SUBJECTS, 2 * SUBJECTS + 1)
+    z = so.Sparse(jnp.append(jnp.ones_like(x), x), *at, (400, 280))
+    g = so.kron(so.Identity(140), root @ root.T)
+    return located(so.psd(z @ g @ z.T).add_diagonal(noise))
+
+
+def by_subject_matrix(x, root, noise):
+    u = np.column_stack([np.ones(400), x]) @ root
+    return u @ u.T * (SUBJECTS[:, None] == SUBJECTS) + np.diag(noise)
+
+
+CELLS = np.indices((23, 23)).reshape(2, -1).T
+DISTANCES = cdist(CELLS, CELLS, "cityblock")
+NEAR = np.nonzero(DISTANCES <= 2)
+
+
+def lattice(rng, cond, unscaled):
+    """A lattice's Laplacian with weights that may differ widely, or its square, plus a diagonal."""
+    w = np.triu(DISTANCES == 1) * 10 ** (rng.choice([0, 3]) * rng.uniform(-1, 1, DISTANCES.shape))
+    a, d = np.diag((w + w.T).sum(1)) - w - w.T, units(rng, len(w), unscaled)
+    a = a @ a if rng.integers(2) else a
+    a = d[:, None] * (a + np.abs(a).sum(1).max() / cond * np.eye(len(a))) * d
+    return ((a + a.T)[NEAR] / 2,)
+
+
 LENGTHS, SERIES, BLOCKS = np.array([40, 0, 1, 9, 30]), np.array([200, 3, 97]), np.array([50, 2, 28])
 
 
@@ -283,6 +322,13 @@ ROUTES = {
         bands, lambda *d: so.psd(so.Banded(d + d[1:], [0, 1, 2, 3, -1, -2, -3])), unbanded, "band"
     ),
     "effects": Route(effects, crossed, crossed_matrix, "sparse Woodbury"),
+    "slopes": Route(slopes, by_subject, by_subject_matrix, "sparse Woodbury, rank 280 ("),
+    "sparse": Route(
+        lattice,
+        lambda values: located(so.psd(so.Sparse(values, *NEAR, DISTANCES.shape))),
+        lambda values: scipy.sparse.coo_array((values, NEAR)).toarray(),
+        "sparse Cholesky",
+    ),
     "padded blocks": Route(
         functools.partial(points, 80),
         padded,

@@ -9,6 +9,7 @@ import jax
 
 from structops._core.arrays import own_settings
 from structops.linalg._protocol.plan import REGISTERED
+from structops.linalg._protocol.positions import located, not_folded
 from structops.operators._composites.product import Product
 from structops.operators._ragged.blocks import RaggedBlocks
 from structops.operators._sharding.devices import on_devices
@@ -25,18 +26,18 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` under `jit`, with products at full precision on every platform.
 
     An array that a product or a ragged sum holds twice stays one array. So `A @ A.T` is seen to be
-    symmetric, and two kernels to have the same times.
+    symmetric, and two kernels to have the same times. Concrete sparse positions stay known.
     """
 
     @eqx.filter_jit
     def precise(_rules: Hashable, *args: Any) -> Any:
-        leaves = jax.tree.leaves(args)
+        leaves = jax.tree.leaves(args := not_folded(args))
         args = jax.tree.map(lambda x: leaves[x.index] if isinstance(x, _SameAs) else x, args)
         with own_settings():
             return on_devices(fn, *args)
 
     # The rules are an argument so that a new one is not hidden by an earlier compilation.
-    return lambda *args: precise(frozenset(REGISTERED.values()), *_without_repeats(args))
+    return lambda *args: precise(frozenset(REGISTERED.values()), *_without_repeats(located(args)))
 
 
 def _without_repeats(args: Any) -> Any:

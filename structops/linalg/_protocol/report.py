@@ -90,9 +90,9 @@ _MESSAGES = {
         "rising order, which these are not. Sort the times, or use so.sqrt."
     ),
     Status.WRONG_PATTERN: (
-        "The positions in the sparse Z of Z @ Z.T are traced or have changed, and its rows hold "
-        "more entries than was expected; the whole is too large to form. Write the product where "
-        "the positions are concrete: outside jit, or in a function that closes over Z."
+        "The positions of sparse entries are traced or have changed, and are not as the method "
+        "expected. Close over the matrix, so that they are concrete, or pass "
+        "solver=so.SparseCholesky(op), made outside jit from an op of the same form and positions."
     ),
     Status.BIASED: (
         "The stochastic logdet has not converged: rounding would bias it and its "

@@ -48,7 +48,7 @@ class Inverse(Divisible):
 
     def __init__(self, op: Operator, factor: Factor, plan: Plan) -> None:
         self.op, self.factor, self._symmetry = op, factor, symmetry(op)
-        self.solver, self.throw, self.planner = plan.solver, plan.throw, type(plan)
+        self.solver, self.throw, self.planner = plan.sparse or plan.solver, plan.throw, type(plan)
 
     @property
     def plan(self) -> Plan:
@@ -66,7 +66,7 @@ class Inverse(Divisible):
         if not self.factor.has_diagonal:
             return super()._diagonal()
         with own_settings():  # It is factorised anew, for its derivatives.
-            anew = lambda: checked(*self.plan.factor(self.op).inverse_diagonal())
+            anew = lambda: checked(*self.plan.replace(kept=True).factor(self.op).inverse_diagonal())
             return raising(self.throw, anew)()
 
     def _entries(self, rows: Positions, columns: Positions) -> Float[Array, " k"]:
@@ -163,7 +163,7 @@ def _inverse_factor(view: View, plan: Plan) -> Factor | None:
         return None
     # The kept factor has neither derivatives nor the caller's key.
     again = op.plan
-    plan = plan.replace(solver=again.solver, max_bytes=again.max_bytes)
+    plan = plan.replace(solver=again.solver, sparse=again.sparse, max_bytes=again.max_bytes)
     return InverseFactor(len(op), op, plan.factor(op.op) if plan.logdet else op.factor)
 
 

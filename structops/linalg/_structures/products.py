@@ -74,6 +74,12 @@ class ScaledFactor(ProductFactor):
     def column_forms(self, cross: Operator) -> Found:
         return self._divided(*self.factors[1].column_forms(cross))
 
+    def inverse_root(self, z: Float[Array, "n k"]) -> Found | None:
+        scale: Any = self.factors[0]
+        if (found := self.factors[1].inverse_root(z)) is None:
+            return None
+        return found[0] / jnp.sqrt(scale.divisor), found[1].after(scale.status())
+
     def _divided(self, forms: Array, report: Report) -> Found:
         scale: Any = self.factors[0]
         return forms / scale.divisor, report.after(scale.status())

@@ -52,6 +52,9 @@ def stacked(*arrays: Array) -> Array:
     first = arrays[0]
     if are_for_host(arrays):
         return jax.device_put(np.stack(arrays))
+    if jnp.issubdtype(first.dtype, jnp.signedinteger) and first.ndim and not is_traced(arrays):
+        with jax.ensure_compile_time_eval():  # So that concrete positions stay so under `jit`.
+            return jnp.stack(arrays)
     if first.size == 0 or all(a is first for a in arrays):
         return jnp.broadcast_to(first, (len(arrays), *first.shape))
     return joined([a if a.ndim else a[None] for a in arrays]).reshape(len(arrays), *first.shape)

@@ -14,6 +14,7 @@ from structops.operators._batching.gather import member, move_to_front
 from structops.operators._batching.members import Members, Places, interleave
 from structops.operators._batching.repeat import Repeat, as_repeat
 from structops.operators._batching.stack import as_stack, batch_of, members_of
+from structops.operators._indexing.known import before_mapping
 from structops.operators._sharding.devices import map_members
 from structops.operators._structure import is_operator
 
@@ -85,7 +86,7 @@ def map_last_axes(f: Callable[..., Any], *batches: Operator, keep: int) -> Any:
 
 def _map(f: Callable[..., Any], items: Sequence[Any], mapped: Sequence[bool]) -> Any:
     """`f` over the first axis of each item that is `mapped`."""
-    pairs = list(zip(items, mapped, strict=True))
+    pairs = list(zip(map(before_mapping, items), mapped, strict=True))
     size = max(x.shape[0] for x, m in pairs if m)  # A ragged kernel has no shape, and raises here.
     stacks = [x for x, m in pairs if m and as_stack(x) is not None]
     if stacks:

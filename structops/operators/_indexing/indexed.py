@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from structops.operators._base import Operator, transpose
+from structops.operators._indexing.known import Located, with_known
 from structops.operators._indexing.selection import (
     Positions,
     Selection,
@@ -15,10 +16,10 @@ from structops.operators._indexing.selection import (
     scatter,
     select,
 )
-from structops.operators._structure import Structure, take
+from structops.operators._structure import take
 
 
-class Indexed(Structure):
+class Indexed(Located):
     """`op[rows][:, columns]`. Each selection is a static range, or else a leaf."""
 
     op: Operator
@@ -37,6 +38,10 @@ class Indexed(Structure):
     @property
     def _selections(self) -> list[Selection]:
         return [a if r is None else r for a, r in zip(self.arrays, self.ranges, strict=True)]  # type: ignore[misc]
+
+    @property
+    def _positions(self) -> tuple[Array | None, ...]:
+        return self.arrays
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -69,7 +74,9 @@ class Indexed(Structure):
 
     def _transpose(self) -> Operator:
         rows, columns = self._selections
-        return Indexed(transpose(self.op), columns, rows)
+        return with_known(
+            Indexed(transpose(self.op), columns, rows), self._known and self._known[::-1]
+        )
 
     def _take(self, rows: Selection, columns: Selection) -> Operator:
         i, j = map(compose, self._selections, (rows, columns))

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from structops._core.arrays import as_dtype, as_float, as_size
 from structops.operators._base import Operator, OperatorT, Symmetry, batch_marker, from_fields
+from structops.operators._indexing.known import forgotten
 from structops.operators._indexing.selection import Positions, Selection, are_equal, select
 from structops.operators._matrices.sparse import Sparse, with_pattern
 from structops.operators._structure import Structure
@@ -75,7 +76,7 @@ def with_axes(op: OperatorT, axes: Axes | None) -> OperatorT:
 def without_hints(tree: Any) -> Any:
     """`tree`, with no hint on any `Diagonal` or `Sparse` in it."""
     plain = lambda x: with_pattern(x, None) if isinstance(x, Sparse) else with_axes(x, None)
-    return jax.tree.map(plain, tree, is_leaf=lambda x: isinstance(x, Diagonal | Sparse))
+    return jax.tree.map(plain, forgotten(tree), is_leaf=lambda x: isinstance(x, Diagonal | Sparse))
 
 
 class Identity(Structure):

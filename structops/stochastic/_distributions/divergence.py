@@ -18,7 +18,7 @@ from structops.operators._composites.scaled import diagonal_values, is_diagonal,
 from structops.operators._composites.sum import terms_of
 from structops.operators._ragged.kernel import RaggedKernel
 from structops.operators._recognition.low_rank import as_thin
-from structops.operators._recognition.sparse import is_band
+from structops.operators._recognition.sparse import is_band, is_sparse
 from structops.stochastic._distributions.elementwise import Bernoulli, Categorical, Normal, expected
 from structops.stochastic._distributions.multivariate_normal import MultivariateNormal
 
@@ -77,7 +77,7 @@ def _of_choices(log_q: Float[Array, "... k"], log_p: Float[Array, "... k"]) -> A
 def _as_vector(normal: Any, other: Any) -> MultivariateNormal:
     if isinstance(normal, MultivariateNormal):
         return normal
-    n = other.covariance.matrix_shape[0]
+    n = other._given.matrix_shape[0]
     if normal._shape[-1:] not in [(), (1,), (n,)]:
         raise ValueError(f"`q` and `p` must have one size, got {n} and the shape {normal._shape}.")
     variance = jnp.broadcast_to(normal.scale**2, (*normal.scale.shape[:-1], n))
@@ -90,8 +90,11 @@ def _of_vectors(q: MultivariateNormal, p: MultivariateNormal) -> Array:
         raise ValueError(f"`q` and `p` must have one size, got {n} and {m}.")
     broadcast_batches(q=tuple(of_q), p=tuple(of_p))
     distance, log_det, _ = p._terms(q.mean, None)
-    trace = broadcast_map(_trace_of_quotient, q.covariance, p.covariance)
-    return ((trace - n) + (log_det - logdet(q.covariance)) + distance) / 2
+    # Of two precisions, the trace is the same with their roles exchanged.
+    both = q.precision is not None and p.precision is not None
+    pair = (p.precision, q.precision) if both else (q._covariance(), p._covariance())
+    trace = broadcast_map(_trace_of_quotient, *pair)
+    return ((trace - n) + (log_det - q._logdet()) + distance) / 2
 
 
 def _trace_of_quotient(q: Operator, p: Operator) -> Float[Array, ""]:
@@ -121,6 +124,8 @@ def _keeps_structure(p: Operator, term: Operator) -> bool:
     """Whether `p + term` is as quick to factorise as `p`."""
     if is_band(p):
         return is_diagonal(term) or is_band(term)
+    if is_sparse(p) and is_sparse(term):
+        return True
     view = read(p)
     if view.diagonal is None or not is_diagonal(term):
         return False
