@@ -18,6 +18,7 @@ from structops._core.arrays import (
 from structops.linalg._api.entry import as_square
 from structops.linalg._plan import Planner
 from structops.linalg._protocol.factor import Factor
+from structops.linalg._protocol.positions import located
 from structops.linalg._protocol.solvers import Solver, check_options
 from structops.linalg._safeguards.guarded import Guarded
 from structops.linalg._structures.dense.factor import CholeskyFactor, LUFactor
@@ -91,7 +92,11 @@ def _routes(op: Operator, solver: Any, key: Any, columns: int, logdet: bool) -> 
         plan = Planner.of(result_dtype(op), False, solver, key=key, columns=columns, logdet=logdet)
         return plan.factor_batch(op)
 
-    return list(_nodes(eqx.filter_eval_shape(full_precision(on_devices), prepare, op, key)))
+    # As in a call, an array that a product holds twice stays one array.
+    leaves, tree = jax.tree.flatten(located((op, solver))[0])
+    whole = lambda once: jax.tree.unflatten(tree, [once[id(leaf)] for leaf in leaves])
+    run = full_precision(lambda once, key: on_devices(prepare, whole(once), key))
+    return list(_nodes(eqx.filter_eval_shape(run, {id(leaf): leaf for leaf in leaves}, key)))
 
 
 class _Node(NamedTuple):

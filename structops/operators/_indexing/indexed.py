@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from structops._core.arrays import is_traced
 from structops.operators._base import Operator, from_fields, transpose
+from structops.operators._indexing.known import Located
 from structops.operators._indexing.selection import (
     Positions,
     Selection,
@@ -21,12 +22,12 @@ from structops.operators._indexing.selection import (
     scatter,
     select,
 )
-from structops.operators._structure import Structure, take
+from structops.operators._structure import take
 
 _LONG = 64  # A shorter selection is gathered, whatever its order.
 
 
-class Indexed(Structure):
+class Indexed(Located):
     """`op[rows][:, columns]`. Each selection is a static range, or else a leaf."""
 
     op: Operator
@@ -48,6 +49,10 @@ class Indexed(Structure):
     @property
     def _selections(self) -> list[Selection]:
         return [a if r is None else r for a, r in zip(self.arrays, self.ranges, strict=True)]  # type: ignore[misc]
+
+    @property
+    def _positions(self) -> tuple[Array | None, ...]:
+        return self.arrays
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -83,7 +88,8 @@ class Indexed(Structure):
     def _transpose(self) -> Operator:
         rows, columns = self._selections
         flipped = Indexed(transpose(self.op), columns, rows)
-        return from_fields(Indexed, vars(flipped) | {"_strides": self._strides[::-1]})
+        hints = {"_strides": self._strides[::-1], "_known": self._known and self._known[::-1]}
+        return from_fields(Indexed, vars(flipped) | hints)
 
     def _take(self, rows: Selection, columns: Selection) -> Operator:
         i, j = map(compose, self._selections, (rows, columns))
