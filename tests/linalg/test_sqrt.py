@@ -198,3 +198,29 @@ def test_bad_arguments_and_no_rows():
     with pytest.raises(TypeError, match="float32 or float64"):
         so.sqrt(jnp.eye(2, dtype=jnp.bfloat16))
     assert so.sqrt(np.zeros((3, 0, 0))).shape == (3, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "dense",
+        "diagonal",
+        *(
+            pytest.param(kind, marks=pytest.mark.full(optimized=False))
+            for kind in ("shifted", "low rank", "kronecker", "matrix-free")
+        ),
+    ],
+)
+def test_a_change_of_rank_has_no_derivative(kind, x64):
+    a, x = with_spectrum([0, 1, 2, 3.0]), np.arange(1.0, 5)
+    build = {
+        "diagonal": lambda t: so.Diagonal(np.arange(4.0) + t),
+        "shifted": lambda t: so.Dense(a).add_diagonal(t),
+        "low rank": lambda t: so.LowRank(a[:, :2]).add_diagonal(t),
+        "kronecker": lambda t: so.kron(np.ones((2, 2)), np.eye(2)).add_diagonal(t),
+    }.get(kind, lambda t: a + t * np.eye(4))
+    solver = so.CG(rank=0) if kind == "matrix-free" else None
+    form = lambda t: x @ (so.sqrt(build(t), solver=solver) @ x)
+    forward, gradient = run(lambda t: (jax.jacfwd(form)(t), jax.grad(form)(t)), 0.0)
+    assert np.isnan(forward)
+    assert np.isnan(gradient) if kind in ("shifted", "low rank", "kronecker") else gradient > 1e5

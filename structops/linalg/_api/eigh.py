@@ -1,7 +1,7 @@
 """Eigenvalues and eigenvectors of a symmetric operator: the entry point."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from structops.linalg._numerics.krylov.ritz import basis_rows
 from structops.linalg._numerics.norms import non_finite
 from structops.linalg._plan import Planner
 from structops.linalg._protocol.compiled import compiled
-from structops.linalg._protocol.plan import Plan
+from structops.linalg._protocol.plan import Plan, Spectrum
 from structops.linalg._protocol.report import (
     Info,
     Report,
@@ -30,6 +30,7 @@ from structops.linalg._structures.iterative.eigenpairs import (
     block_width,
     largest_eigenpairs,
 )
+from structops.linalg._structures.iterative.lowest import smallest_eigenpairs
 from structops.linalg._structures.ragged.functions import segment_spectra
 from structops.linalg._structures.ragged.rule import check_vectors
 from structops.operators._base import Operator, transpose
@@ -42,7 +43,7 @@ from structops.ragged._ragged import Ragged
 Pairs: TypeAlias = tuple[Array | Ragged, Array | Operator]
 
 _LARGEST_DENSE = 1024  # With `k`, the size up to which a full decomposition is as quick.
-_ARRAY_ENTRIES = 2**22  # Structured eigenvectors are formed if they have no more entries.
+ARRAY_ENTRIES = 2**22  # Structured eigenvectors are formed if they have no more entries.
 
 
 def eigh(
@@ -50,6 +51,7 @@ def eigh(
     k: int | None = None,
     key: PRNGKeyArray | None = None,
     *,
+    which: Literal["largest", "smallest"] = "largest",
     rtol: float | None = None,
     max_steps: int | None = None,
     max_bytes: float | None = None,
@@ -65,9 +67,11 @@ def eigh(
 
     Args:
         op: A symmetric operator, or a batch. It may be indefinite.
-        k: How many of the largest eigenvalues to return; by default all. With `k`, a large
-            operator that has no structure to follow is used only through its products.
+        k: How many eigenvalues to return; by default all. With `k`, a large operator that has no
+            structure to follow takes the thick-restart Lanczos method of Wu and Simon (2000).
         key: The seed of that iteration's start. The default is a fixed one.
+        which: Whether those are the `"largest"` or the `"smallest"`, with sign. The smallest come
+            from a shifted inverse where `op` has a quick factor, and are right on their own scale.
         rtol: It must reach `|op @ v - value * v| <= rtol * |op|` for each vector; by default 1e-5
             in float32 and 1e-10 in float64.
         max_steps: The most products before it fails; by default enough for 100,000 vectors.
@@ -85,6 +89,8 @@ def eigh(
         [ 580. 1180.]
     """
     check_options(key, None)
+    if which not in ("largest", "smallest"):
+        raise ValueError(f'which must be "largest" or "smallest", but got {which!r}.')
     limits = as_limits(rtol, max_steps)
     max_bytes = as_positive(max_bytes, "max_bytes")
     if isinstance(op, RaggedKernel):
@@ -97,7 +103,8 @@ def eigh(
     op = as_square(op, "eigh")
     if k is not None and (k := as_size(k, "k", 1)) > op.shape[-1]:
         raise ValueError(f"k must be at most the size of op, {op.shape[-1]}, but got {k}.")
-    return finish(_run(op, k, key, *limits, max_bytes, throw), return_info, throw, "eigh")
+    found = _run(op, k, which == "smallest", key, limits, max_bytes, throw)
+    return finish(found, return_info, throw, "eigh")
 
 
 def as_limits(rtol: Any, max_steps: Any) -> tuple[float | None, int | None]:
@@ -115,29 +122,53 @@ def _by_segment(op: Blocks, max_bytes: Any) -> tuple[tuple[Ragged, RaggedFunctio
 
 @compiled
 def _run(
-    op: Operator, k: int | None, key: Any, rtol: Any, max_steps: Any, max_bytes: Any, throw: bool
+    op: Operator, k: Any, smallest: bool, key: Any, limits: Any, max_bytes: Any, throw: bool
 ) -> tuple[tuple[Array, Any], Report]:
     plan = Planner.of(result_dtype(op), throw, max_bytes=max_bytes)
-    settings = Settings.of(rtol, max_steps, plan.dtype)
+    settings = Settings.of(*limits, plan.dtype)
     key = jax.random.key(0) if key is None else key
 
-    def one(member: Operator, plan: Plan) -> tuple[tuple[Array, Any], Report]:
+    def one(member: Operator, plan: Plan) -> tuple[Any, Report]:
         if k is None:
-            values, vectors, report = raising(throw, _all)(
-                member, plan, math.prod(op.shape) <= _ARRAY_ENTRIES
+            formed = math.prod(op.shape) <= ARRAY_ENTRIES
+            values, vectors, report = raising(throw, _all)(member, plan, formed)
+        else:
+            values, vectors, report = raising(throw, _some)(
+                member, plan, k, smallest, key, settings
             )
-        else:
-            values, vectors, report = raising(throw, _largest)(member, plan, k, key, settings)
-        report = constant(report.unless(non_finite(values), Status.NON_FINITE)).filled()
-        if not isinstance(vectors, Operator):
-            # XLA turns a product with zeros and ones into a selection, which would drop the NaN.
-            vectors = nan_if_failed(vectors, report.status) + jnp.where(report.status, jnp.nan, 0)
-        else:
-            vectors = unless_failed(vectors, report, throw)
-        return (nan_if_failed(values, report.status), vectors), report
+        return settled(values, [vectors], report, throw)
 
     (values, vectors), report = plan.each_member(one, op)
     return (values, vectors.a if isinstance(vectors, Dense) else vectors), report
+
+
+def settled(values: Array, sides: list[Any], report: Report, throw: bool) -> tuple[Any, Report]:
+    """The values and each matrix of vectors, which are NaN if they have failed, and the report."""
+    report = constant(report.unless(non_finite(values), Status.NON_FINITE)).filled()
+
+    def spoiled(vectors: Any) -> Any:
+        if isinstance(vectors, Operator):
+            return unless_failed(vectors, report, throw)
+        # XLA turns a product with zeros and ones into a selection, which would drop the NaN.
+        return nan_if_failed(vectors, report.status) + jnp.where(report.status, jnp.nan, 0)
+
+    return (nan_if_failed(values, report.status), *map(spoiled, sides)), report
+
+
+def direct_spectrum(op: Operator, plan: Plan, k: int | None, smallest: bool) -> Spectrum | None:
+    """All eigenpairs by structure or densely, or `None` if an iteration is to find `k` of them."""
+    if k is None:
+        return plan.spectrum(op)
+    n, rows = len(op), basis_rows(k, block_width(op, k))
+    most = max(_LARGEST_DENSE, 3 * rows // 2)
+    if smallest and 2 * k <= n <= most and not plan.excess(op):
+        most = 0  # A dense decomposition gives the smallest the rounding of the largest.
+    try:
+        return plan.replace(max_rows=most, all_vectors=False).spectrum(op)
+    except TooLargeError:
+        if most and rows >= n:
+            raise
+    return None
 
 
 def _all(op: Operator, plan: Plan, formed: bool) -> tuple[Array, Any, Report]:
@@ -147,33 +178,26 @@ def _all(op: Operator, plan: Plan, formed: bool) -> tuple[Array, Any, Report]:
     return values[order], vectors, report
 
 
-def _largest(
-    op: Operator, plan: Plan, k: int, key: Any, settings: Settings
+def _some(
+    op: Operator, plan: Plan, k: int, smallest: bool, key: Any, settings: Settings
 ) -> tuple[Array, Array, Report]:
-    width = basis_rows(k, block_width(op, k))
-    try:
-        modest = plan.replace(max_rows=max(_LARGEST_DENSE, 3 * width // 2), all_vectors=False)
-        values, vectors, report = modest.spectrum(op)
-    except TooLargeError:
-        if width >= len(op):
-            raise
-    else:
-        _check_size(op, plan, k)
-        chosen = jnp.argsort(values)[-k:]
-        report = report.after(first_failure((non_finite(values), Status.NON_FINITE)))
-        units = jax.nn.one_hot(chosen, len(op), dtype=plan.dtype, axis=0)
-        found, tied = (
-            vectors._matmul(units),
-            tied_with(values, chosen, dense_noise(values), op.is_psd),
-        )
-        change = transpose(constant(vectors))._matmul(op._matmul(constant(found)))
-        return values[chosen], found + watched(splitting, change, tied), report
-    _check_size(op, plan, width)
-    return largest_eigenpairs(op, k, key, settings)
+    if (direct := direct_spectrum(op, plan, k, smallest)) is None:
+        check_size(op, plan, len(op), min(basis_rows(k, block_width(op, k)), len(op)))
+        if smallest:
+            return smallest_eigenpairs(op, k, key, settings, plan)
+        return largest_eigenpairs(op, k, key, settings)
+    check_size(op, plan, len(op), k)
+    values, vectors, report = direct
+    chosen = jnp.argsort(values)[:k] if smallest else jnp.argsort(values)[-k:]
+    report = report.after(first_failure((non_finite(values), Status.NON_FINITE)))
+    found = vectors._matmul(jax.nn.one_hot(chosen, len(op), dtype=plan.dtype, axis=0))
+    tied = tied_with(values, chosen, dense_noise(values), op.is_psd and not smallest)
+    change = transpose(constant(vectors))._matmul(op._matmul(constant(found)))
+    return values[chosen], found + watched(splitting, change, tied), report
 
 
-def _check_size(op: Operator, plan: Plan, columns: int) -> None:
-    if excess := plan.excess(op, (len(op), columns)):
+def check_size(op: Operator, plan: Plan, length: int, count: int) -> None:
+    if excess := plan.excess(op, (length, count)):
         raise TooLargeError(
-            f"So many eigenvectors are refused: {excess}. Pass a smaller k= or a larger max_bytes=."
+            f"So many vectors are refused: {excess}. Pass a smaller k= or a larger max_bytes=."
         )

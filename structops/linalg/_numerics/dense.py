@@ -1,5 +1,6 @@
 """Tests of a stored matrix, and the derivatives of its Cholesky factor and its root."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from structops._core.arrays import own_settings
-from structops._core.derivatives import constant, reciprocal
+from structops._core.arrays import full_precision, own_settings
+from structops._core.derivatives import clipped_sqrt, constant, reciprocal
 from structops._core.folds import diagonal
 from structops.linalg._numerics import lapack
+from structops.linalg._numerics.eigenvectors import lacking, watched
 from structops.linalg._numerics.norms import non_finite, probe, rounding_level
 
 _AMPLIFICATION = 100  # The roundings that the terms of a difference may have gathered.
@@ -80,27 +82,56 @@ def _known_cholesky_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
-def known_root(a: Array, root: Array, vectors: Array, roots: Array) -> Array:
+def known_root(a: Array, root: Array, vectors: Array, roots: Array, null: Array) -> Array:
     """`root`, whose eigenvalues are `roots`, with the derivatives of the root of `a`.
 
     They solve `root @ d + d @ root = da`, which divides by sums of eigenvalues, not differences.
+    Forward mode gives NaN for a change within the span of the `null` vectors.
     """
     return root
 
 
 @known_root.defjvp
+@full_precision
 def _known_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    root, (vectors, roots), d_a = known_root(*primals), constant(primals[2:]), tangents[0]
+    root, (vectors, roots, null), d_a = known_root(*primals), constant(primals[2:]), tangents[0]
     weights = reciprocal(roots[:, None] + roots[None])
 
-    def solve(_: Any, b: Array) -> Array:
-        return vectors @ (weights * (vectors.T @ b @ vectors)) @ vectors.T
+    def solve(null: Array, _: Any, b: Array) -> Array:
+        inner = vectors.T @ b @ vectors
+        steep = _is_steep(jnp.stack([jnp.where(null[:, None] & null, inner, 0), inner]))
+        return vectors @ (jnp.where(steep, jnp.nan, weights) * inner) @ vectors.T
 
-    with own_settings():
-        sylvester = lambda d: root @ d + d @ root
-        return root, jax.lax.custom_linear_solve(
-            sylvester, (d_a + d_a.T) / 2, solve, symmetric=True
-        )
+    forward, backward = (functools.partial(solve, mask) for mask in (null, jnp.zeros_like(null)))
+    sylvester = lambda d: root @ d + d @ root
+    return root, jax.lax.custom_linear_solve(sylvester, (d_a + d_a.T) / 2, forward, backward)
+
+
+def _is_steep(changes: Float[Array, "2 n k"]) -> Bool[Array, ""]:
+    part, whole = jnp.max(jnp.abs(changes), axis=(1, 2), initial=0)
+    return part > jnp.finfo(changes.dtype).eps ** 0.25 * whole
+
+
+def rank_change(changes: Float[Array, "2 n k"]) -> Float[Array, "n k"]:
+    """Zero, or NaN in forward mode where a root has no derivative.
+
+    That is so if the first, a change's part within a null space, is a fair share of the second.
+    """
+    return lacking(changes, _is_steep)[0]
+
+
+def steep_sqrt(x: Array) -> Array:
+    """The root of the positive part of `x`. At 0, forward mode gives NaN for any change.
+
+    Reverse mode can't see whether `x` changes. It takes the slope at the least positive number,
+    which unlike infinity still gives zero for an entry that stays 0.
+    """
+    return clipped_sqrt(x) + watched(_at_zero, x, x <= 0)
+
+
+def _at_zero(change: Array, is_zero: Array) -> Array:
+    slope = jnp.where(is_zero, float(jnp.finfo(change.dtype).tiny) ** -0.5 / 2, 0)
+    return slope.astype(change.dtype) * change + lacking(change, lambda x: is_zero & (x != 0))
 
 
 def whitening_pair(a: Array, rows: Array, columns: Array) -> tuple[Array, Array, Array]:

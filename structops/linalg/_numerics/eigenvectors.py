@@ -43,6 +43,33 @@ def _dense_eigh_jvp(ties: Ties, primals: Any, tangents: Any) -> Any:
         return (values, vectors), (d_values, vectors @ turn)
 
 
+@jax.custom_jvp
+def dense_svd(a: Array, u: Array, values: Array, v: Array) -> tuple[Array, Array, Array]:
+    """The thin decomposition `a = (u * values) @ v.T`, with its derivatives."""
+    return u, values, v
+
+
+@dense_svd.defjvp
+@full_precision
+def _dense_svd_jvp(primals: Any, tangents: Any) -> Any:
+    """The symmetric part of the change turns both sides alike, and the rest turns them apart."""
+    (u, values, v), d_a = dense_svd(*primals), tangents[0]
+    noise, change = dense_noise(values), u.T @ d_a @ v
+    d_values, turn = first_order(values, (change + change.T) / 2, noise, Ties(True))
+    apart = (change - change.T) / 2 * reciprocal(values[:, None] + values[None], noise)
+
+    def outward(side: Array, moved: Array, inside: Array) -> Array | int:
+        """A longer side also leaves its span, which a vector for a value of zero can't follow."""
+        if len(side) == len(values):
+            return 0
+        rest = moved - side @ inside
+        return rest * reciprocal(values, noise) + undefined(rest, values <= noise)
+
+    d_u = u @ (turn + apart) + outward(u, d_a @ v, change)
+    d_v = v @ (turn - apart) + outward(v, d_a.T @ u, change.T)
+    return (u, values, v), (d_u, d_values, d_v)
+
+
 def first_order(
     values: Float[Array, " n"], change: Float[Array, "n n"], noise: Array, ties: Ties
 ) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
@@ -90,15 +117,21 @@ def lacking(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def watched(rule: Callable[..., Array], x: Array, mask: Array) -> Array:
-    """Zeros, whose derivative is `rule(dx, mask)`."""
-    return jnp.zeros_like(jax.eval_shape(rule, x, mask))
+def watched(rule: Callable[..., Array], x: Array, *masks: Array) -> Array:
+    """Zeros, whose derivative is `rule(dx, *masks)`."""
+    return jnp.zeros_like(jax.eval_shape(rule, x, *masks))
 
 
 @watched.defjvp
 @full_precision
 def _watched_jvp(rule: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return watched(rule, *primals), rule(tangents[0], primals[1])
+    return watched(rule, *primals), rule(tangents[0], *primals[1:])
+
+
+def undefined(change: Array, where: Bool[Array, "..."]) -> Array:
+    """Zero, or NaN in either mode for the entries `where` there is no derivative, if it is used."""
+    used = lambda x: where & (x != 0)
+    return lacking(change, used, used)
 
 
 def _stands_out(part: Array, whole: Array, axes: tuple[int, ...]) -> Array:

@@ -65,3 +65,16 @@ def probe(size: int, dtype: Any) -> Float[Array, " size"]:
 
 def non_finite(*arrays: Array) -> Bool[Array, ""]:
     return functools.reduce(jnp.logical_or, (any_true(~jnp.isfinite(a)) for a in arrays))
+
+
+def largest_gain(matmul: Map, size: int, dtype: Any) -> Float[Array, ""]:
+    """A lower bound on a symmetric matrix's norm, from a few steps of the power method."""
+
+    def step(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        product = matmul(state[0])
+        scale = column_scale(product)
+        length = jnp.linalg.norm(product / scale)
+        return product / scale / jnp.where(length > 0, length, 1), length * scale[0]
+
+    start = probe(size, dtype)[:, None] + 0.25
+    return jax.lax.fori_loop(0, 9, step, (start, jnp.zeros((), dtype)))[1]

@@ -13,22 +13,25 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from structops._core.arrays import full_precision, own_settings
 from structops._core.derivatives import clipped_sqrt, constant
+from structops.linalg._numerics.dense import rank_change
 from structops.linalg._numerics.rational import inverse_root_rule
 from structops.linalg._protocol.factor import Factor, Method
 from structops.linalg._protocol.plan import Plan, Rule, of_type
 from structops.linalg._protocol.report import Report
 from structops.linalg._protocol.view import View
+from structops.linalg._structures.dense.spectrum import unless_shift_varies
 from structops.linalg._structures.inverse import spectrum_through
 from structops.operators._base import Operator, Symmetry, at_least, transpose
+from structops.operators._indexing.selection import Positions
 from structops.operators._structure import Structure
 
 
-class Root(Structure):
-    """The PSD root of `op`. Any other leaves are derived from `op`."""
+class Applied(Structure):
+    """A function of `op` that is known by its products. Unless it says so, it is symmetric."""
 
     op: Operator
 
@@ -42,6 +45,33 @@ class Root(Structure):
 
     def _transpose(self) -> Operator:
         return self
+
+
+class Formable(Applied):
+    """One that iterates, but forms the matrix for many columns, and so must take them at once."""
+
+    falls_back: eqx.AbstractVar[bool]
+
+    def _is_direct_for(self, columns: int) -> bool:
+        return self.falls_back and 16 * columns >= len(self)
+
+    def _columns(self, index: Positions) -> Float[Array, "n k"]:
+        if not self._is_direct_for(len(index)):
+            return super()._columns(index)
+        return self._matmul(jax.nn.one_hot(index, len(self), dtype=self.dtype, axis=0))
+
+    def _entries(self, rows: Positions, columns: Positions) -> Float[Array, " k"]:
+        if not self._is_direct_for(len(columns)):
+            return super()._entries(rows, columns)
+        return self._dense()[rows, columns]
+
+    @property
+    def _has_cheap_entries(self) -> bool:
+        return False
+
+
+class Root(Applied):
+    """The PSD root of `op`. Any other leaves are derived from `op`."""
 
 
 class StructuredRoot(Root):
@@ -81,7 +111,12 @@ class SpectralRoot(Root):
             return vectors._matmul(gains[:, None] * transpose(vectors)._matmul(x))
 
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
-        return _spectral_product(self, x)
+        singular = _is_null(constant(self.values)).any()
+        return _spectral_product(self, x) * (1 + unless_shift_varies(self.op, singular))
+
+
+def _is_null(values: Float[Array, " n"]) -> Bool[Array, " n"]:
+    return values <= jnp.finfo(values.dtype).eps * values.max()
 
 
 @eqx.filter_custom_jvp
@@ -117,8 +152,15 @@ def _spectral_product_jvp(primals: Any, tangents: Any) -> tuple[Array, Array | N
         return total + weight * (own + resolve(shift * change)), None
 
     nodes = tuple(part.astype(x.dtype) for part in inverse_root_rule(eps, eps))
-    with own_settings():
-        return _spectral_product(root, x), jax.lax.scan(add_term, jnp.zeros_like(x), nodes)[0]
+    change = jax.lax.scan(add_term, jnp.zeros_like(x), nodes)[0]
+    if varies:
+        null = functools.partial(root._scale_by, _is_null(values).astype(x.dtype))
+        both = jnp.hstack([null(x), x])
+        moved = eqx.filter_jvp(lambda op: op._matmul(both), (root.op,), (d_root.op,))[1]
+        if moved is not None:
+            inner, whole = jnp.split(moved, 2, axis=1)
+            change += rank_change(jnp.stack([null(inner), whole]))
+    return _spectral_product(root, x), change
 
 
 def shifted_solver(op: Operator, shifts: Array, solve: Callable[[Array], Array]) -> Any:

@@ -4,18 +4,20 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from structops._core.derivatives import constant
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.dense import flaws, grain, known_root
-from structops.linalg._numerics.eigenvectors import Ties, dense_eigh
+from structops.linalg._numerics.eigenvectors import Ties, dense_eigh, undefined, watched
 from structops.linalg._numerics.norms import non_finite
 from structops.linalg._protocol.plan import Made, Plan, Rule, Spectrum, of_type
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.linalg._protocol.view import Difference, View
 from structops.linalg._safeguards.verdicts import root_status
 from structops.operators._base import Operator
+from structops.operators._composites.scaled import diagonal_values
+from structops.operators._composites.sum import split_diagonal
 from structops.operators._matrices.dense import Dense
 
 
@@ -58,22 +60,36 @@ def dense_root(a: Float[Array, "n n"], eigen: Eigen) -> Float[Array, "n n"]:
     """The PSD root of `a`.
 
     An eigenvalue within the rounding of the entries that make it up counts as 0 in the root, and
-    as that rounding in the derivative, which so stays finite.
+    as that rounding in the derivative, which so stays finite along changes that keep the rank.
     """
-    values, vectors, _ = eigen
-    noise = jnp.finfo(a.dtype).eps * (jnp.abs(jnp.diagonal(constant(a))) @ vectors**2)
-    return _root_above(noise, a, values, vectors)
+    noise = _noise(a, eigen)
+    return _root_above(noise, a, eigen.values, eigen.vectors, eigen.values <= noise)
 
 
-def _root_above(noise: Array, a: Array, values: Array, vectors: Array) -> Float[Array, "n n"]:
+def _noise(a: Float[Array, "n n"], eigen: Eigen) -> Float[Array, " n"]:
+    limits = jnp.finfo(a.dtype)
+    own = limits.eps * (jnp.abs(jnp.diagonal(constant(a))) @ eigen.vectors**2)
+    return jnp.where(own > 0, own, jnp.maximum(limits.eps**2 * eigen.values[-1], limits.tiny))
+
+
+def _root_above(noise: Array, a: Array, values: Array, vectors: Array, null: Array) -> Array:
     root = (vectors * jnp.sqrt(jnp.where(values > noise, values, 0))[None]) @ vectors.T
-    return known_root(a, (root + root.T) / 2, vectors, jnp.sqrt(jnp.maximum(values, noise)))
+    return known_root(a, (root + root.T) / 2, vectors, jnp.sqrt(jnp.maximum(values, noise)), null)
 
 
 def formed_root(op: Operator, dtype: np.dtype) -> tuple[Float[Array, "n n"], Report]:
     a = op._dense().astype(dtype)
     eigen = Eigen.of(a, op.is_symmetric)
-    return dense_root(a, eigen), Report.exact(eigen.root_status(a), dtype)
+    steep = unless_shift_varies(op, jnp.any(eigen.values <= _noise(a, eigen)))
+    return dense_root(a, eigen) * (1 + steep), Report.exact(eigen.root_status(a), dtype)
+
+
+def unless_shift_varies(op: Operator, singular: Bool[Array, ""]) -> Float[Array, ""] | int:
+    """Zero. Its derivative is NaN in a constant diagonal of 0 on a `singular` matrix."""
+    last = split_diagonal(op)[1]
+    if last is None or (shift := diagonal_values(last)).ndim:
+        return 0
+    return watched(undefined, shift, singular & (shift == 0))
 
 
 def _root_of_difference(view: View, plan: Plan) -> Made | None:
@@ -88,7 +104,7 @@ def _root_of_difference(view: View, plan: Plan) -> Made | None:
     values, vectors, status = Eigen.of(a, True)
     floor = jnp.maximum(-values[0], jnp.finfo(a.dtype).eps * jnp.abs(values[-1]) / len(a))
     report = Report.exact(root_status(jnp.append(values, scale), len(a)), a.dtype).after(status)
-    return Dense(_root_above(floor, a, values, vectors)), report
+    return Dense(_root_above(floor, a, values, vectors, jnp.zeros(len(a), bool))), report
 
 
 DIFFERENCE_RULE = Rule(of_type(Difference), root=_root_of_difference)

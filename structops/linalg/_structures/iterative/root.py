@@ -4,7 +4,6 @@ import functools
 from typing import Any, cast
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -13,8 +12,10 @@ from structops._core.arrays import own_settings
 from structops._core.chunks import by_columns
 from structops._core.derivatives import constant
 from structops.linalg._numerics import lapack
+from structops.linalg._numerics.dense import rank_change
+from structops.linalg._numerics.eigenvectors import watched
 from structops.linalg._numerics.krylov.cg import conjugate_gradients
-from structops.linalg._numerics.norms import Tolerance, column_scale, non_finite, probe
+from structops.linalg._numerics.norms import Tolerance, largest_gain, non_finite
 from structops.linalg._numerics.rational import inverse_root_rule
 from structops.linalg._protocol.plan import Plan
 from structops.linalg._protocol.report import Report, Status, checked, first_failure, raising
@@ -24,20 +25,17 @@ from structops.linalg._safeguards.fallback import at_once, or_else
 from structops.linalg._safeguards.verdicts import is_asymmetric, root_status
 from structops.linalg._structures.dense.spectrum import Eigen, formed_root
 from structops.linalg._structures.iterative.cg import step_limit
-from structops.linalg._structures.iterative.factor import are_many
 from structops.linalg._structures.iterative.preconditioner import preconditioner_for
-from structops.linalg._structures.roots import Root, shifted_solver
+from structops.linalg._structures.roots import Formable, Root, shifted_solver
 from structops.operators._base import Operator, Symmetry
 from structops.operators._composites.sum import split_diagonal
 from structops.operators._exact import exact
-from structops.operators._indexing.selection import Positions
 
-_POWER_STEPS = 8
-_MARGIN = 4  # What those steps find is this near the largest eigenvalue, from almost any start.
+_MARGIN = 4  # What `largest_gain` finds is this near the largest eigenvalue, from almost any start.
 _CHUNK_ENTRIES = 2**24
 
 
-class IterativeRoot(Root):
+class IterativeRoot(Root, Formable):
     """One CG serves all shifts, each with its own columns and its own preconditioner.
 
     With `A ≈ D^½ (I + WᵀW) D^½`, that of `A + t` is `D^½ (c I + WᵀW) D^½`, for `c D ≈ D + t`. One
@@ -59,7 +57,7 @@ class IterativeRoot(Root):
         self.solver = solver = cast(CG, plan.solver or CG())
         self.falls_back = plan.fallback(op) is not None
         op = constant(op)
-        self.top = _largest_eigenvalue(op)
+        self.top = largest_gain(op._matmul, len(op), op.dtype)
         preconditioner = preconditioner_for(op, solver.rank, op.dtype, neighbors=False)
         self.scales, self.w = preconditioner.root, preconditioner.w
         strengths, self.directions = lapack.eigh(self.w @ self.w.T)
@@ -86,19 +84,6 @@ class IterativeRoot(Root):
         usual = Tolerance.of(self.solver.rtol, self.dtype)
         # The shifts grow in number with the digits, so the default asks for fewer than a solve's.
         return usual if self.solver.rtol else usual._replace(aim=max(usual.aim, 1e-10))
-
-    def _columns(self, index: Positions) -> Float[Array, "n k"]:
-        if not self._is_direct_for(len(index)):
-            return super()._columns(index)
-        return self._matmul(jax.nn.one_hot(index, len(self), dtype=self.dtype, axis=0))
-
-    def _entries(self, rows: Positions, columns: Positions) -> Float[Array, " k"]:
-        if not self._is_direct_for(len(columns)):
-            return super()._entries(rows, columns)
-        return self._dense()[rows, columns]
-
-    def _is_direct_for(self, columns: int) -> bool:
-        return self.falls_back and are_many(columns, len(self))
 
     @eqx.filter_jit
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -129,7 +114,9 @@ class IterativeRoot(Root):
             jnp.repeat(b, len(nodes), axis=1)
         ).reshape(n, k, len(nodes))
         near = (b[:, :, None] - shifts[:small] * x[:, :, :small]) @ w[:small]
-        return near + self.op._matmul(x[:, :, small:] @ w[small:])
+        # These two change as the part of `op` within its null space does, and as the whole does.
+        ends = jnp.stack([shifts[j] * (nodes[j].item() * x[:, :, j]) for j in (0, -1)])
+        return near + self.op._matmul(x[:, :, small:] @ w[small:]) + watched(rank_change, ends)
 
     def _solve(self, shifts: Float[Array, " k"], b: Float[Array, "n k"]) -> Float[Array, "n k"]:
         growth = 1 + shifts / jnp.mean(self.scales**2)
@@ -167,14 +154,3 @@ def _by_eigenvectors(op: Operator, shifts: Array, b: Float[Array, "n k"]) -> tup
     values, vectors, _ = eigen = Eigen.of(a, op.is_symmetric)
     x = vectors @ (vectors.T @ b / (jnp.maximum(values, 0)[:, None] + shifts))
     return x, Report.exact(eigen.root_status(a), a.dtype)
-
-
-def _largest_eigenvalue(op: Operator) -> Float[Array, ""]:
-    def step(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        product = op._matmul(state[0])
-        scale = column_scale(product)
-        length = jnp.linalg.norm(product / scale)
-        return product / scale / jnp.where(length > 0, length, 1), length * scale[0]
-
-    start = probe(len(op), op.dtype)[:, None] + 0.25
-    return jax.lax.fori_loop(0, _POWER_STEPS + 1, step, (start, jnp.zeros((), op.dtype)))[1]

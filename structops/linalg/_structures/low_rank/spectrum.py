@@ -10,7 +10,7 @@ from structops._core.arrays import own_settings
 from structops._core.derivatives import clipped_sqrt, constant, reciprocal
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.dense import known_root
-from structops.linalg._numerics.eigenvectors import Ties
+from structops.linalg._numerics.eigenvectors import Ties, undefined, watched
 from structops.linalg._numerics.norms import non_finite, rounding_level
 from structops.linalg._protocol.plan import Spectrum
 from structops.linalg._protocol.report import Report, Status, first_failure
@@ -87,11 +87,12 @@ def low_rank_root(outer: Outer, shift: Array | None) -> tuple[Operator, Report]:
     values = constant(jnp.diagonal(inner))
     status = root_status(jnp.append(values, s), len(eye))
     roots = jnp.sqrt(jnp.maximum(values, jnp.finfo(dtype).eps ** 2 * values.max()))
-    middle = clipped_sqrt(s) * eye + known_root(inner, jnp.diag(roots), eye, roots)
+    middle = clipped_sqrt(s) * eye + known_root(inner, jnp.diag(roots), eye, roots, roots < 0)
     gains = reciprocal(constant(jnp.diagonal(middle)))
     left = jax.lax.custom_linear_solve(
         lambda x: x @ middle, scale * u, lambda _, x: x * gains, symmetric=True
     )
     root = LowRank(left, u)
     report = Report.exact(status, dtype).after(first_failure((negative, Status.NOT_POSITIVE)))
-    return root if shift is None else root.add_diagonal(clipped_sqrt(s)), report.after(eigen.status)
+    level = clipped_sqrt(s) + watched(undefined, s, s == 0)  # At 0 the matrix is singular.
+    return root if shift is None else root.add_diagonal(level), report.after(eigen.status)

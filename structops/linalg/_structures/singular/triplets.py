@@ -1,0 +1,119 @@
+"""All singular values and vectors of one matrix: by its structure, or else densely."""
+
+import contextlib
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from structops._core.arrays import TooLargeError
+from structops.linalg._numerics import lapack
+from structops.linalg._numerics.eigenvectors import dense_svd
+from structops.linalg._numerics.norms import non_finite, rounding_level
+from structops.linalg._protocol.plan import Plan
+from structops.linalg._protocol.report import Report, Status, first_failure
+from structops.operators import _simplify
+from structops.operators._base import Operator
+from structops.operators._composites.block_diagonal import BlockDiagonal
+from structops.operators._composites.kronecker import Kronecker
+from structops.operators._composites.product import Product
+from structops.operators._composites.scaled import Scaled, is_diagonal
+from structops.operators._matrices.dense import Dense
+from structops.operators._matrices.diagonal import Diagonal, Identity
+from structops.operators._matrices.zero import Zero
+from structops.operators._recognition.low_rank import as_thin
+
+_QUICK_WORK = 2**26  # Up to this `m * n * min(m, n)`, a dense decomposition beats an iteration.
+
+
+class Triplets(NamedTuple):
+    """`u @ diag(values) @ v.T`, in any order. It may leave out values that structure makes 0."""
+
+    u: Operator
+    values: Float[Array, " r"]
+    v: Operator
+    report: Report
+
+
+def is_quick(op: Operator) -> bool:
+    m, n = op.matrix_shape
+    return m * n * min(m, n) <= _QUICK_WORK
+
+
+def structured_triplets(
+    op: Operator, plan: Plan, *, whole: bool = False, cut: bool = False
+) -> Triplets | None:
+    """`None` if `op` has no structure, or a part that is too large to form.
+
+    If `whole`, they have derivatives. With `cut`, a value within the rounding of the decomposition
+    that gave it is zero.
+    """
+    part = functools.partial(_of_part, whole=whole, cut=cut)
+    try:
+        return _by_structure(op, plan, part, whole, cut)
+    except TooLargeError:
+        return None
+
+
+def _of_part(op: Operator, plan: Plan, *, whole: bool, cut: bool) -> Triplets:
+    if (found := structured_triplets(op, plan, whole=whole, cut=cut)) is not None:
+        return found
+    if plan.excess(op) or min(op.matrix_shape) > plan.for_parts().max_rows:
+        raise TooLargeError("A part is too large to form.")
+    return dense_triplets(op, plan.dtype, cut=cut)
+
+
+def _by_structure(
+    op: Operator, plan: Plan, part: functools.partial[Triplets], whole: bool, cut: bool
+) -> Triplets | None:
+    (m, n), dtype, fine = op.matrix_shape, plan.dtype, Report.exact(0, plan.dtype)
+    if not m * n or (isinstance(op, Zero) and not whole):
+        return Triplets(Zero(m, 0), jnp.zeros(0, dtype), Zero(n, 0), fine)
+    if is_diagonal(op):
+        d = op._diagonal().astype(dtype)
+        return Triplets(Diagonal(_sign(d)), jnp.abs(d), Identity(n, dtype), fine)
+    if isinstance(op, Scaled) and (inner := _by_structure(op.op, plan, part, whole, cut)):
+        scale = op.scale.astype(dtype)
+        u = _simplify.scale(inner.u, _sign(scale))
+        return inner._replace(u=u, values=jnp.abs(scale) * inner.values)
+    if isinstance(op, Kronecker):
+        us, values, vs, reports = zip(*(part(f, plan) for f in op.factors), strict=True)
+        products = functools.reduce(jnp.kron, values)
+        return Triplets(Kronecker(us), products, Kronecker(vs), Report.together(reports))
+    if isinstance(op, BlockDiagonal):
+        each = (plan.each_member(part, group) for group in op.blocks.groups)
+        us, values, vs, reports = zip(*each, strict=True)
+        left, right = (BlockDiagonal(op.blocks.with_groups(side)) for side in (us, vs))
+        return Triplets(left, left.blocks.merge(values, 1), right, Report.together(reports))
+    thin = None if whole else as_thin(op)
+    if thin and 0 < 2 * thin.rank <= min(m, n) and not plan.excess(op, (m + n, thin.rank)):
+        outer = thin.outer(dtype)
+        left, right = map(lapack.orthonormalize, (outer.u, outer.right))
+        core = (left.T @ outer.u * outer.each_scale) @ (outer.right.T @ right)
+        u, values, v, report = dense_triplets(Dense(core), dtype)
+        values = _cut(values, max(m, n)) if cut else values
+        return Triplets(Dense(left @ u._dense()), values, Dense(right @ v._dense()), report)
+    if op.is_symmetric and not is_quick(op):
+        with contextlib.suppress(TooLargeError):
+            values, v, report = plan.replace(max_rows=0).spectrum(op)
+            sizes = _cut(jnp.abs(values), n) if cut else jnp.abs(values)
+            return Triplets(Product([v, Diagonal(_sign(values))]), sizes, v, report)
+    return None
+
+
+def dense_triplets(op: Operator, dtype: jnp.dtype, *, cut: bool = False) -> Triplets:
+    a = op._dense().astype(dtype)
+    broken = non_finite(a)
+    u, values, vh = lapack.svd(jnp.where(broken, 0, a))
+    u, values, v = dense_svd(a, u, values, vh.T)
+    report = Report.exact(first_failure((broken, Status.NON_FINITE)), dtype)
+    return Triplets(Dense(u), _cut(values, max(a.shape)) if cut else values, Dense(v), report)
+
+
+def _cut(values: Float[Array, " r"], size: int) -> Float[Array, " r"]:
+    return jnp.where(values <= rounding_level(size, values.dtype) * values.max(), 0, values)
+
+
+def _sign(x: Array) -> Array:
+    return jnp.where(x < 0, -1, 1).astype(x.dtype)

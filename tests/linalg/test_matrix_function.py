@@ -1,0 +1,131 @@
+"""`so.matrix_function` and `so.expm`, against NumPy's eigenvectors and SciPy's exponential."""
+
+import io
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+
+import structops as so
+from tests.linalg.spectra import NAMES, families, run, slope, value_and_slopes, with_spectrum
+from tests.operators.zoo import assert_close
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+slow = pytest.mark.full(optimized=False)
+
+N = 48
+
+
+@pytest.fixture
+def lazy(monkeypatch):
+    for name in ("DENSE_ROWS", "CROSSOVER"):
+        monkeypatch.setattr(f"structops.linalg._structures.functions.choice.{name}", 8)
+
+
+def exact(f, a):
+    values, vectors = np.linalg.eigh(np.float64(a))
+    return (vectors * f(values)[..., None, :]) @ vectors.mT
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "dense" else pytest.param(name, marks=slow) for name in NAMES]
+)
+def test_structures_and_derivatives_at_repeated_eigenvalues(name, x64, rng):
+    build, matrix = families(np.float64)[name]
+    expected = lambda t: exact(lambda w: np.log(t + w), matrix(t))
+    weights = rng.normal(size=expected(1).shape)
+    ours = lambda t: so.matrix_function(lambda w: jnp.log(t + w), build(t)).to_dense()
+    value, forward, gradient = value_and_slopes(ours, weights)
+    assert_close(value, expected(1), 1e-13)
+    assert_close(forward, slope(expected), 1e-8)
+    assert_close(gradient, np.sum(slope(expected) * weights), 1e-7)
+
+
+def test_expm_by_structure(x64, rng):
+    a, b, u, v = (rng.normal(size=shape) for shape in [(3, 3), (2, 2), (8, 2), (8, 2)])
+    ops = [
+        so.Dense(np.stack([30 * a, 0 * a, [[1, 1e8, 0], [0, -1, 0], [0, 0, 0]]])),
+        (so.kron(a, so.Identity(2)) - so.kron(2 * so.Identity(3), b)).add_diagonal(0.5),
+        so.LowRank(u, v).add_diagonal(-1.0),
+    ]
+    found = run(lambda ops: [(so.expm(op), op.to_dense()) for op in ops], ops)
+    assert [type(op).__name__ for op, _ in found] == ["Dense", "Kronecker", "Sum"]
+    for op, matrix in found:
+        shape = -1, *matrix.shape[-2:]
+        for one, member in zip(np.asarray(op).reshape(shape), matrix.reshape(shape), strict=True):
+            assert_close(one, scipy.linalg.expm(member), 1e-12)
+
+
+@slow
+def test_series_meet_the_tolerance_or_fall_back(dtype, lazy, rng):
+    bulk, x = np.linspace(0, 1, N), rng.normal(size=(N, 2)).astype(dtype)
+    cases = [(0, 4 * bulk), (0, 60 * bulk), (0, 0 * bulk), (0, 2 + 0 * bulk), (0, 1e-7 * bulk)]
+    cases += [(1, np.geomspace(1e-2, 1, N)), (1, 1e12 * (1 + bulk)), (2, bulk - 0.5), (3, bulk)]
+    functions = lambda np: [lambda w: np.exp(-w), np.log, np.sign, lambda w: np.cos(40 * w)]
+
+    @jax.jit
+    def product(which, a):
+        f = lambda w: jax.lax.switch(which, functions(jnp), w)
+        return so.matrix_function(f, a) @ x
+
+    for which, values in cases:
+        a = with_spectrum(values).astype(dtype)
+        matrix = exact(functions(np)[which], a)
+        error = np.linalg.norm(np.float64(product(which, a)) - matrix @ x) / np.linalg.norm(x)
+        assert error <= (1e-5 if dtype == np.float32 else 1e-10) * np.linalg.norm(matrix, 2)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["series", "eigenvectors", "taylor"])
+def test_derivatives_of_lazy_products(kind, x64, lazy, rng):
+    a, b = with_spectrum(np.repeat([-3, 0, 1.0], N // 3)), with_spectrum([1, 1, 2.0, 3])
+    change, (x, weights) = rng.normal(size=(N, N)) / N**0.5, rng.normal(size=(2, N))
+
+    def matrix(t, size, np=np, kron=np.kron):
+        if kind == "eigenvectors":
+            return size * t * kron(a[:12, :12], b + (t - 1) * (change + change.T)[:4, :4])
+        return size * a + (t - 1) * (change if kind == "taylor" else change + change.T)
+
+    def product(t, size):
+        op = matrix(t, size, jnp, so.kron)
+        if kind == "taylor":
+            return so.expm(t * op, max_bytes=10) @ (t * x)
+        return so.matrix_function(lambda w: jnp.exp(t * w), op, max_bytes=2000) @ (t * x)
+
+    @jax.jit
+    def slopes(size):
+        return jax.value_and_grad(lambda t: product(t, size) @ weights)(1.0)
+
+    for size in (2.0, 0.0):
+        expected = lambda t, size=size: scipy.linalg.expm(t * matrix(t, size)) @ x @ weights * t
+        assert_close(np.array(slopes(size)), [expected(1), slope(expected)], 1e-8)
+
+
+@slow
+def test_lazy_functions_are_operators(lazy, rng):
+    a, x = with_spectrum(np.linspace(1, 2, N)).astype("f"), rng.normal(size=N).astype("f")
+    build = lambda a, power: so.matrix_function(lambda w: w**power, a, max_bytes=10)
+    op, file = build(a, jnp.float32(0.5)), io.BytesIO()
+    assert op.is_symmetric and "Chebyshev" in so.explain(a, call=so.matrix_function)
+    so.save(file, op)
+    file.seek(0)
+    loaded = so.load(file, build(9 * a, jnp.float32(3)))
+    assert_close(loaded @ x, exact(np.sqrt, a) @ x, 1e-5)
+    with pytest.raises(RuntimeError, match="no polynomial"):
+        jax.block_until_ready(so.matrix_function(jnp.round, a, max_bytes=10) @ x)
+
+
+def test_failures():
+    for call, error, message in [
+        (lambda: so.matrix_function(np.eye(2), jnp.exp), TypeError, "f must be a function"),
+        (lambda: so.matrix_function(lambda w: (w, w), np.eye(2)), ValueError, "one real number"),
+        (lambda: so.expm(np.ones((2, 3))), ValueError, "square for expm"),
+        (lambda: so.matrix_function(jnp.log, -np.eye(2)), RuntimeError, "does not exist"),
+        (lambda: so.matrix_function(jnp.log, np.tri(2)), RuntimeError, "not symmetric"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    found = so.expm(so.Diagonal([[0.0], [1e3]]), throw=False).to_dense()
+    np.testing.assert_array_equal(found.ravel(), [1, np.nan])
