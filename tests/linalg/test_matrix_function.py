@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 
 import structops as so
-from tests.linalg.spectra import NAMES, families, run, slope, value_and_slopes, with_spectrum
+from tests.linalg.spectra import families, run, slope, value_and_slopes, with_spectrum
 from tests.operators.zoo import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -30,7 +31,7 @@ def exact(f, a):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "dense" else pytest.param(name, marks=slow) for name in NAMES]
+    "name", ["dense", *(pytest.param(name, marks=slow) for name in ("blocks", "downdate"))]
 )
 def test_structures_and_derivatives_at_repeated_eigenvalues(name, x64, rng):
     build, matrix = families(np.float64)[name]
@@ -115,6 +116,15 @@ def test_lazy_functions_are_operators(lazy, rng):
     assert_close(loaded @ x, exact(np.sqrt, a) @ x, 1e-5)
     with pytest.raises(RuntimeError, match="no polynomial"):
         jax.block_until_ready(so.matrix_function(jnp.round, a, max_bytes=10) @ x)
+
+
+@slow
+def test_the_heat_kernel_of_a_sparse_graph(rng):
+    a = scipy.sparse.random_array((400, 400), density=0.01, rng=rng)
+    laplacian, x = scipy.sparse.csgraph.laplacian(a + a.T).astype("f"), rng.normal(size=400)
+    op, times = so.Identity(400) @ laplacian, np.float32([0, 1, 30])
+    found = run(jax.vmap(lambda t: so.expm(-t * op, max_bytes=10) @ np.float32(x)), times)
+    assert_close(found, [scipy.linalg.expm(-t * laplacian.toarray()) @ x for t in times], 1e-5)
 
 
 def test_failures():

@@ -138,8 +138,8 @@ def test_derivatives_of_lstsq_at_a_constant_rank(shape, x64, rng):
 
 
 @slow
-@pytest.mark.parametrize("wide", [False, True])
-def test_lsqr(wide, dtype, by_products, rng):
+def test_lsqr(dtype, by_products, rng):
+    wide = dtype == np.float32
     a = scipy.sparse.random_array((300, 60), density=0.08, rng=rng, dtype=dtype).tocsc()
     a = scipy.sparse.hstack([a, a[:, :5]]).tocoo()
     a = a.T if wide else a

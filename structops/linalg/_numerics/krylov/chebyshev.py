@@ -113,10 +113,13 @@ class _Lanczos(NamedTuple):
     ended: Bool[Array, ""]
 
 
-def enclose(matmul: Map, start: Float[Array, "n 1"], f: Scalar, rtol: float, psd: bool) -> Ends:
+def enclose(
+    matmul: Map, start: Float[Array, "n 1"], f: Scalar, rtol: float, psd: bool, known: Ends | None
+) -> Ends:
     """Ends that are tight enough for a short series of `f` if any are.
 
-    Lanczos's recurrence runs from a random `start`, twice as far each time.
+    Unless the `known` ones serve, Lanczos's recurrence runs from a random `start`, twice as far
+    each time.
     """
     dtype, eps = start.dtype, float(jnp.finfo(start.dtype).eps)
 
@@ -147,6 +150,9 @@ def enclose(matmul: Map, start: Float[Array, "n 1"], f: Scalar, rtol: float, psd
     zeros, no = jnp.zeros(_MOST_LANCZOS + 1, dtype), jnp.zeros((), bool)
     q, count = start / jnp.linalg.norm(start), jnp.zeros((), jnp.int32)
     state = _Lanczos(q, q, zeros[1:], zeros, zeros[0], count, no), jnp.zeros((2, 2), dtype), no
+    if known is not None:
+        found = series(f, known, rtol)
+        state = state[0], known, found.resolved & (found.degree <= 8 * _FIRST_STEPS)
     s, ends, _ = lax.while_loop(lambda state: ~state[2], further, state)
     return jnp.where(non_finite(s.unit, s.betas), jnp.nan, ends)
 

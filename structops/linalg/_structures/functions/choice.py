@@ -24,7 +24,7 @@ from structops.linalg._structures.functions.lazy import (
     SpectralFunction,
     formed_function,
 )
-from structops.linalg._structures.iterative.eigenpairs import has_full_products
+from structops.linalg._structures.iterative.products import has_full_products
 from structops.linalg._structures.kronecker.axes import along_each_axis
 from structops.operators import _simplify
 from structops.operators._base import Operator, Symmetry, at_least, symmetry, with_symmetry

@@ -31,7 +31,8 @@ from structops.linalg._protocol.report import Report, Status, checked, first_fai
 from structops.linalg._safeguards.fallback import at_once, or_else
 from structops.linalg._safeguards.verdicts import if_symmetric
 from structops.linalg._structures.dense.spectrum import Eigen
-from structops.linalg._structures.iterative.eigenpairs import Settings, for_many_products
+from structops.linalg._structures.iterative.eigenpairs import Settings
+from structops.linalg._structures.iterative.products import for_many_products, gershgorin_ends
 from structops.linalg._structures.roots import Formable
 from structops.operators._base import Operator, Symmetry, transpose
 from structops.operators._exact import exact
@@ -142,11 +143,11 @@ class SeriesFunction(MatrixFunction):
     def __init__(self, op: Operator, f: Elementwise, plan: Plan, rtol: float | None) -> None:
         self._set(op, f, plan, rtol)
         start = jax.random.normal(jax.random.key(0), (len(op), 1), plan.dtype)
-        matmul = for_many_products(constant(op))._matmul
-        self.ends = enclose(matmul, start, constant(f), self.rtol, op.is_psd)
+        matmul, known = for_many_products(constant(op))._matmul, gershgorin_ends(constant(op))
+        self.ends = enclose(matmul, start, constant(f), self.rtol, op.is_psd, known)
         report = Report.exact(first_failure((non_finite(self.ends), Status.NON_FINITE)), plan.dtype)
         report = if_symmetric(op, report, plan.dtype)
-        # The ends of a spectrum that comes this near to a pole may be wrong by rounding.
+        # Where the dense method can take over, it judges `f` on the eigenvalues themselves.
         absent = non_finite(constant(f)(self.ends[0])) & (not self.falls_back)
         self.outcome = report.unless(absent, Status.OVERFLOW).status
 

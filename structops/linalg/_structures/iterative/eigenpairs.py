@@ -1,7 +1,6 @@
 """The largest eigenpairs by Lanczos's method, with the derivatives of `A v = λ v`."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,19 +16,15 @@ from structops.linalg._numerics.eigenvectors import Ties, first_order, splitting
 from structops.linalg._numerics.krylov.cg import conjugate_gradients
 from structops.linalg._numerics.krylov.ritz import largest_pairs
 from structops.linalg._numerics.norms import Map, Tolerance, column_scale
-from structops.linalg._protocol.factor import Factor
 from structops.linalg._protocol.report import Report, Status, checked, first_failure
 from structops.linalg._safeguards.check import check_iteration
 from structops.linalg._safeguards.derivatives import linear_product
 from structops.linalg._safeguards.verdicts import is_asymmetric
+from structops.linalg._structures.iterative.products import for_many_products, has_full_products
 from structops.operators._base import Operator
-from structops.operators._matrices.dense import Dense
-from structops.operators._matrices.kernel import Kernel
-from structops.operators._matrices.sparse import Sparse
 
 _MOST_COLUMNS = 100_000  # By default an iteration may multiply so many vectors.
 _CG_STEPS = 10_000
-_HANDS = 8
 
 
 class Settings(NamedTuple):
@@ -49,36 +44,9 @@ class Settings(NamedTuple):
         return (10 * self.rtol) ** 0.5
 
 
-def has_full_products(op: Operator) -> bool:
-    """Whether a product computes or reads about all the entries, once for all its columns."""
-    is_full = lambda part: isinstance(part, Kernel | Dense)
-    parts = filter(is_full, jax.tree.leaves(op, is_leaf=is_full))
-    return 16 * sum(math.prod(part.shape) for part in parts) >= math.prod(op.shape)
-
-
 def block_width(op: Operator, k: int) -> int:
     """How many vectors the search for `k` eigenvalues multiplies at once."""
     return max(k + 3, 8) if has_full_products(op) else 1
-
-
-def for_many_products(op: Operator) -> Operator:
-    """`op`, with the entries of its sparse parts dealt out, so that neighbours differ in row.
-
-    On a CPU a sum must wait for the last one that went to the same place.
-    """
-
-    def deal(a: Array) -> Array:
-        even = a.shape[-1] // _HANDS * _HANDS
-        hands = a[..., :even].reshape(*a.shape[:-1], _HANDS, even // _HANDS).mT
-        return jnp.concatenate([hands.reshape(*a.shape[:-1], even), a[..., even:]], axis=-1)
-
-    def dealt(part: Any) -> Any:
-        arrays = lambda part: (part.values, part.rows, part.columns)
-        return eqx.tree_at(arrays, part, replace_fn=deal) if is_sparse(part) else part
-
-    is_sparse = lambda part: isinstance(part, Sparse)
-    is_leaf = lambda part: is_sparse(part) or isinstance(part, Factor)
-    return jax.tree.map(dealt, op, is_leaf=is_leaf)
 
 
 def own_scale(values: Float[Array, " k+1"]) -> Float[Array, ""]:

@@ -34,13 +34,14 @@ from structops.operators import _simplify
 from structops.operators._base import Operator, Symmetry, with_symmetry
 
 _MOST_ATTEMPTS = 24
+_SOLVES = 50  # About how many one factor serves.
 
 
 def shifted_factor(op: Operator, shift: Float[Array, ""], plan: Plan) -> Factor | None:
     """A quick, direct factor of `op - shift`, if any. It fails unless that is definite."""
     shifted = with_symmetry(_simplify.shift(op, -shift), Symmetry.PSD)
     if all(term.op.is_psd for term in read(shifted).low_rank):  # Woodbury's checks no other sign.
-        found = plan.replace(logdet=True, kept=True).structured_factor(shifted)
+        found = plan.replace(columns=_SOLVES).structured_factor(shifted)
         if found is not None and not found.is_iterative:
             return found
     if isinstance(plan.general_solver(shifted), Cholesky):

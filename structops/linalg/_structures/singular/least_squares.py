@@ -20,8 +20,8 @@ from structops.linalg._protocol.plan import Plan
 from structops.linalg._protocol.report import Report, Status, checked, first_failure
 from structops.linalg._safeguards.check import check_iteration
 from structops.linalg._safeguards.fallback import is_curable, or_else
-from structops.linalg._structures.iterative.eigenpairs import for_many_products
 from structops.linalg._structures.iterative.factor import are_many
+from structops.linalg._structures.iterative.products import for_many_products
 from structops.linalg._structures.singular.triplets import (
     Triplets,
     dense_triplets,

@@ -21,8 +21,8 @@ from structops.linalg._structures.iterative.eigenpairs import (
     Settings,
     block_width,
     eigenpairs,
-    for_many_products,
 )
+from structops.linalg._structures.iterative.products import for_many_products
 from structops.operators._base import Operator, transpose
 from structops.operators._structure import Structure
 
