@@ -124,7 +124,9 @@ def test_the_heat_kernel_of_a_sparse_graph(rng):
     laplacian, x = scipy.sparse.csgraph.laplacian(a + a.T).astype("f"), rng.normal(size=400)
     op, times = so.Identity(400) @ laplacian, np.float32([0, 1, 30])
     found = run(jax.vmap(lambda t: so.expm(-t * op, max_bytes=10) @ np.float32(x)), times)
-    assert_close(found, [scipy.linalg.expm(-t * laplacian.toarray()) @ x for t in times], 1e-5)
+    assert_close(
+        found, [scipy.linalg.expm(-t * np.float64(laplacian.toarray())) @ x for t in times], 1e-5
+    )
 
 
 def test_failures():

@@ -15,7 +15,7 @@ from structops.linalg._numerics.krylov.ritz import basis_rows
 from structops.linalg._numerics.norms import non_finite
 from structops.linalg._plan import Planner
 from structops.linalg._protocol.compiled import compiled
-from structops.linalg._protocol.plan import Plan, Spectrum
+from structops.linalg._protocol.plan import CROSSOVER, Plan, Spectrum
 from structops.linalg._protocol.report import (
     Info,
     Report,
@@ -125,7 +125,7 @@ def _run(
     op: Operator, k: Any, smallest: bool, key: Any, limits: Any, max_bytes: Any, throw: bool
 ) -> tuple[tuple[Array, Any], Report]:
     plan = Planner.of(result_dtype(op), throw, max_bytes=max_bytes)
-    settings = Settings.of(*limits, plan.dtype)
+    settings = Settings.of(limits[0], limits[1], plan.dtype)
     key = jax.random.key(0) if key is None else key
 
     def one(member: Operator, plan: Plan) -> tuple[Any, Report]:
@@ -161,7 +161,7 @@ def direct_spectrum(op: Operator, plan: Plan, k: int | None, smallest: bool) -> 
         return plan.spectrum(op)
     n, rows = len(op), basis_rows(k, block_width(op, k))
     most = max(_LARGEST_DENSE, 3 * rows // 2)
-    if smallest and 2 * k <= n <= most and not plan.excess(op):
+    if smallest and 2 * k <= n <= min(most, CROSSOVER) and not plan.excess(op):
         most = 0  # A dense decomposition gives the smallest the rounding of the largest.
     try:
         return plan.replace(max_rows=most, all_vectors=False).spectrum(op)

@@ -34,7 +34,7 @@ from structops.operators._matrices.dense import Dense
 from structops.operators._structure import is_operator
 
 _CALLS = eigh, svd, lstsq, sqrt, matrix_function, expm
-_NAMES = {
+_NAMES: dict[Any, str] = {
     BlockDiagonal: "block by block",
     Kronecker: "factor by factor",
     SpectralFunction: "by structured eigenvectors",

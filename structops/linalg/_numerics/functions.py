@@ -81,7 +81,9 @@ def dense_exponential(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
     x = a * jnp.where(count <= 64, 0.5**count, jnp.nan)
     square = x @ x
     powers, fourth = [jnp.eye(len(a), dtype=a.dtype), x, square, square @ x], square @ square
-    four_terms = lambda j: sum(p * (1 / math.factorial(4 * j + i)) for i, p in enumerate(powers))
+    four_terms: Any = lambda j: sum(
+        p / float(math.factorial(4 * j + i)) for i, p in enumerate(powers)
+    )
     last = 4 if a.dtype == jnp.float64 else 2
     total = four_terms(last)
     for j in reversed(range(last)):

@@ -213,7 +213,8 @@ class Exponential(MatrixFunction):
 
     def _polynomial(self, x: Array, differentiable: bool) -> tuple[Array, Array, Array]:
         matmul = for_many_products(exact(self.op))._matmul
-        return exponential_product(matmul, *constant((self.centre, self.radius)), x, differentiable)
+        centre, radius = constant((self.centre, self.radius))
+        return exponential_product(matmul, centre, radius, x, differentiable)
 
     def _transpose(self) -> Operator:
         return eqx.tree_at(lambda own: own.op, self, transpose(self.op))

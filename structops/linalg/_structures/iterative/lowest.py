@@ -75,7 +75,7 @@ class _Attempt(NamedTuple):
     noise: Float[Array, ""]
     residual: Float[Array, ""]
     steps: Int[Array, ""]
-    count: Int[Array, ""]
+    tried: Int[Array, ""]
     converged: Bool[Array, ""]
 
 
@@ -121,11 +121,11 @@ def smallest_eigenpairs(
         aim = values[0] - jnp.maximum((beyond[k] - values[0]) / 4, doubt)
         lower = jnp.where(jnp.isfinite(good), bad - (bad - good) / 4, 32 * bad)
         shift = jnp.where(converged, s.shift, jnp.where(failed | (aim >= bad), lower, aim))
-        facts = jnp.maximum(error, 4 * rounding), residual, s.steps + end.steps, s.count + 1
+        facts = jnp.maximum(error, 4 * rounding), residual, s.steps + end.steps, s.tried + 1
         return _Attempt(shift, good, bad, values, vectors, *facts, converged)
 
     def goes_on(s: _Attempt) -> Bool[Array, ""]:
-        return ~s.converged & (report.status == 0) & (s.count < _MOST_ATTEMPTS) & (s.steps < most)
+        return ~s.converged & (report.status == 0) & (s.tried < _MOST_ATTEMPTS) & (s.steps < most)
 
     zero, far = jnp.zeros((), jnp.int32), jnp.full((), jnp.inf, dtype)
     shift, pairs = -norm * (1e-7 if dtype == jnp.float64 else 3e-5), jnp.zeros((len(op), k), dtype)

@@ -78,14 +78,14 @@ def _by_structure(
         u = _simplify.scale(inner.u, _sign(scale))
         return inner._replace(u=u, values=jnp.abs(scale) * inner.values)
     if isinstance(op, Kronecker):
-        us, values, vs, reports = zip(*(part(f, plan) for f in op.factors), strict=True)
-        products = functools.reduce(jnp.kron, values)
+        us, spectra, vs, reports = zip(*(part(f, plan) for f in op.factors), strict=True)
+        products = functools.reduce(jnp.kron, spectra)
         return Triplets(Kronecker(us), products, Kronecker(vs), Report.together(reports))
     if isinstance(op, BlockDiagonal):
         each = (plan.each_member(part, group) for group in op.blocks.groups)
-        us, values, vs, reports = zip(*each, strict=True)
-        left, right = (BlockDiagonal(op.blocks.with_groups(side)) for side in (us, vs))
-        return Triplets(left, left.blocks.merge(values, 1), right, Report.together(reports))
+        us, spectra, vs, reports = zip(*each, strict=True)
+        rows, columns = (BlockDiagonal(op.blocks.with_groups(side)) for side in (us, vs))
+        return Triplets(rows, rows.blocks.merge(spectra, 1), columns, Report.together(reports))
     thin = None if whole else as_thin(op)
     if thin and 0 < 2 * thin.rank <= min(m, n) and not plan.excess(op, (m + n, thin.rank)):
         outer = thin.outer(dtype)

@@ -33,7 +33,7 @@ class _Stage(NamedTuple):
     u: Float[Array, "m k"]
     values: Float[Array, " k"]
     v: Float[Array, "n k"]
-    count: Int[Array, ""]  # So many of the first are done.
+    finished: Int[Array, ""]  # So many of the first are done.
     residual: Float[Array, ""]
     steps: Int[Array, ""]
     stuck: Bool[Array, ""]
@@ -53,7 +53,7 @@ def largest_triplets(
     forth, back = (lambda x, fn=fn: fn(x) / unit for fn in (op._matmul, op._rmatmul))
 
     def stage(s: _Stage) -> _Stage:
-        is_done = jnp.arange(k) < s.count
+        is_done = jnp.arange(k) < s.finished
         done = jnp.where(is_done, s.v, 0)
 
         def gram(x: Array) -> Array:
@@ -66,7 +66,7 @@ def largest_triplets(
             own = jnp.minimum(settings.rtol * top, settings.own * sizes) * sizes
             return jnp.maximum(own, jnp.maximum(4 * eps * norm, (4 * eps * top) ** 2))
 
-        start, budget = jax.random.fold_in(key, s.count), most - s.steps
+        start, budget = jax.random.fold_in(key, s.finished), most - s.steps
         end = largest_pairs(gram, s.v[:, 0], k, width, start, allowed, budget, verify=False)
         span = lapack.orthonormalize(jnp.hstack([end.vectors, done]))
         images = forth(span)
@@ -78,13 +78,15 @@ def largest_triplets(
         resolved = is_done | is_noise | (settings.own * values**2 >= 4 * eps * end.norm)
         good = end.converged & resolved & (residuals <= settings.rtol)
         count = jnp.argmin(jnp.append(good, False)).astype(jnp.int32)
-        return _Stage(u, values, v, count, residuals.max(), s.steps + end.steps, count <= s.count)
+        return _Stage(
+            u, values, v, count, residuals.max(), s.steps + end.steps, count <= s.finished
+        )
 
     zero, broken = jnp.zeros((), jnp.int32), non_finite(first)
     empty: Any = [jnp.zeros(shape, dtype) for shape in ((m, k), (k,), (n, k))]
-    start = _Stage(*empty, zero, jnp.zeros((), dtype), zero, broken)
-    end = jax.lax.while_loop(lambda s: (s.count < k) & ~s.stuck, stage, start)
-    status = first_failure((broken, Status.NON_FINITE), (end.count < k, Status.NOT_CONVERGED))
+    start = _Stage(empty[0], empty[1], empty[2], zero, jnp.zeros((), dtype), zero, broken)
+    end = jax.lax.while_loop(lambda s: (s.finished < k) & ~s.stuck, stage, start)
+    status = first_failure((broken, Status.NON_FINITE), (end.finished < k, Status.NOT_CONVERGED))
     report = Report.exact(status, dtype)._replace(steps=end.steps, residual=end.residual)
     return (end.u, end.values * unit, end.v), report
 
