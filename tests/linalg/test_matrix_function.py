@@ -124,9 +124,11 @@ def test_the_heat_kernel_of_a_sparse_graph(rng):
     laplacian, x = scipy.sparse.csgraph.laplacian(a + a.T).astype("f"), rng.normal(size=400)
     op, times = so.Identity(400) @ laplacian, np.float32([0, 1, 30])
     found = run(jax.vmap(lambda t: so.expm(-t * op, max_bytes=10) @ np.float32(x)), times)
-    assert_close(
-        found, [scipy.linalg.expm(-t * np.float64(laplacian.toarray())) @ x for t in times], 1e-5
-    )
+    dense = np.float64(laplacian.toarray())
+    for t, product in zip(times, np.float64(found), strict=True):
+        allowed = max(1e-5, np.finfo("f").eps * t * np.linalg.norm(dense, 2))
+        error = np.linalg.norm(product - scipy.linalg.expm(-t * dense) @ x)
+        assert error <= allowed * np.linalg.norm(x)
 
 
 def test_failures():

@@ -36,6 +36,7 @@ def lsqr(matmul: Map, rmatmul: Map, b: Float[Array, "m k"], aim: float, max_step
     Either makes `x` the exact answer to a problem within `aim` of this one. The reported residual
     is the lesser ratio, computed afresh, and without what the rounding of `r` explains.
     """
+    b = jax.lax.optimization_barrier(b)  # XLA would square a constant scale, and overflow.
     scale, eps = column_scale(b), float(jnp.finfo(b.dtype).eps)
     b = b / scale
     u, size = _unit(b)
@@ -57,7 +58,9 @@ def lsqr(matmul: Map, rmatmul: Map, b: Float[Array, "m k"], aim: float, max_step
         return _State(x, u, v, w, alpha, -cos * alpha, left, norm, active, s.steps + 1)
 
     zero = jnp.zeros((), jnp.int32)
-    start = _State(jnp.zeros_like(v), u, v, v, alpha, alpha, size, least, alpha > 0, zero)
+    start = _State(
+        jnp.zeros_like(v), u, v, v, alpha, alpha, size, least, alpha > aim / 2 * least, zero
+    )
     end = jax.lax.while_loop(lambda s: s.active.any() & (s.steps < max_steps), step, start)
     r = b - matmul(end.x) * gain
     left, slope = _length(r), _length(rmatmul(r) * gain) * reciprocal(end.norm)
