@@ -12,7 +12,7 @@ from structops._core.arrays import full_precision, own_settings
 from structops._core.derivatives import clipped_sqrt, constant, reciprocal
 from structops._core.folds import diagonal
 from structops.linalg._numerics import lapack
-from structops.linalg._numerics.eigenvectors import lacking, watched
+from structops.linalg._numerics.eigenvectors import lacking
 from structops.linalg._numerics.norms import non_finite, probe, rounding_level
 
 _AMPLIFICATION = 100  # The roundings that the terms of a difference may have gathered.
@@ -120,18 +120,22 @@ def rank_change(changes: Float[Array, "2 n k"]) -> Float[Array, "n k"]:
     return lacking(changes, _is_steep)[0]
 
 
+@jax.custom_jvp
 def steep_sqrt(x: Array) -> Array:
     """The root of the positive part of `x`. At 0, forward mode gives NaN for any change.
 
     Reverse mode can't see whether `x` changes. It takes the slope at the least positive number,
     which unlike infinity still gives zero for an entry that stays 0.
     """
-    return clipped_sqrt(x) + watched(_at_zero, x, x <= 0)
+    return clipped_sqrt(x)
 
 
-def _at_zero(change: Array, is_zero: Array) -> Array:
-    slope = jnp.where(is_zero, float(jnp.finfo(change.dtype).tiny) ** -0.5 / 2, 0)
-    return slope.astype(change.dtype) * change + lacking(change, lambda x: is_zero & (x != 0))
+@steep_sqrt.defjvp
+@full_precision
+def _steep_sqrt_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x,), (d_x,) = primals, tangents
+    slope, is_zero = 0.5 / jnp.sqrt(jnp.where(x > 0, x, float(jnp.finfo(x.dtype).tiny))), x <= 0
+    return steep_sqrt(x), slope * d_x + lacking(d_x, lambda d: is_zero & (d != 0))
 
 
 def whitening_pair(a: Array, rows: Array, columns: Array) -> tuple[Array, Array, Array]:

@@ -112,7 +112,7 @@ class SpectralRoot(Root):
 
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
         singular = _is_null(constant(self.values)).any()
-        return _spectral_product(self, x) * (1 + unless_shift_varies(self.op, singular))
+        return _spectral_product(self, x) * (1 + unless_shift_varies(self.op, singular, x.dtype))
 
 
 def _is_null(values: Float[Array, " n"]) -> Bool[Array, " n"]:

@@ -80,16 +80,18 @@ def _root_above(noise: Array, a: Array, values: Array, vectors: Array, null: Arr
 def formed_root(op: Operator, dtype: np.dtype) -> tuple[Float[Array, "n n"], Report]:
     a = op._dense().astype(dtype)
     eigen = Eigen.of(a, op.is_symmetric)
-    steep = unless_shift_varies(op, jnp.any(eigen.values <= _noise(a, eigen)))
+    steep = unless_shift_varies(op, jnp.any(eigen.values <= _noise(a, eigen)), dtype)
     return dense_root(a, eigen) * (1 + steep), Report.exact(eigen.root_status(a), dtype)
 
 
-def unless_shift_varies(op: Operator, singular: Bool[Array, ""]) -> Float[Array, ""] | int:
+def unless_shift_varies(
+    op: Operator, singular: Bool[Array, ""], dtype: np.dtype
+) -> Float[Array, ""] | int:
     """Zero. Its derivative is NaN in a constant diagonal of 0 on a `singular` matrix."""
     last = split_diagonal(op)[1]
     if last is None or (shift := diagonal_values(last)).ndim:
         return 0
-    return watched(undefined, shift, singular & (shift == 0))
+    return watched(undefined, shift.astype(dtype), singular & (shift == 0))
 
 
 def _root_of_difference(view: View, plan: Plan) -> Made | None:
