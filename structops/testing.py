@@ -153,7 +153,9 @@ def _check_derivatives(op: Operator, task: _Task, rtol: float, rng: np.random.Ge
 
         both = jax.jit(lambda leaves: (derivatives(lazy, leaves), derivatives(dense, leaves)))
         found, expected = both(leaves)
-        _compare(found, expected, 10 * rtol, None)
+        # Forward mode refuses a change along which there is no derivative, as of a singular root.
+        refused = lambda key: key != name and np.isnan([found[key], expected[key]]).all()
+        _compare(found, {k: v for k, v in expected.items() if not refused(k)}, 10 * rtol, None)
 
 
 def _compare(found: Any, expected: Any, rtol: float, dtype: np.dtype | None) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from structops._core.arrays import is_traced
 from structops._storage import parts, probes
-from structops._storage.internals import Inverse, Model, Root
+from structops._storage.internals import Inverse, MatrixFunction, Model, Root
 from structops._storage.leaves import is_key
 from structops.gp import Posterior
 from structops.kernels._base import Covariance
@@ -106,7 +106,8 @@ def _description(part: Any) -> str | None:
         return None
     words = ["a class of your own"]  # Which may be renamed.
     if parts.is_built_in(part):
-        kind = next((kind for kind in (Inverse, Root) if isinstance(part, kind)), type(part))
+        kinds = Inverse, Root, MatrixFunction
+        kind = next((kind for kind in kinds if isinstance(part, kind)), type(part))
         static = {field.name for field in dataclasses.fields(part) if field.metadata.get("static")}
         words = [kind.__name__, *(_shown(part, name) for name in _STATIC if name in static)]
     with contextlib.suppress(Exception):  # A ragged kernel has no shape, nor has half a partition.

@@ -2,6 +2,7 @@
 
 from structops.gp._conditional import Conditional
 from structops.gp._model import Model
+from structops.linalg._structures.functions.lazy import MatrixFunction
 from structops.linalg._structures.grid.triangle import TriangularGrid
 from structops.linalg._structures.inverse import Inverse
 from structops.linalg._structures.low_rank.cholesky import Semiseparable
@@ -14,6 +15,7 @@ __all__ = [
     "Conditioned",
     "FilterRoot",
     "Inverse",
+    "MatrixFunction",
     "Model",
     "Root",
     "Semiseparable",

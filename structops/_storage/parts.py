@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from structops._storage.internals import Conditional, Inverse, Root
+from structops._storage.internals import Conditional, Inverse, MatrixFunction, Root
 from structops._storage.leaves import is_stored
 from structops.gp import Posterior
 from structops.linalg import Factorization
@@ -17,6 +17,7 @@ _GIVEN = {
     Factorization: ("_op",),
     Inverse: ("_marker", "op"),
     Root: ("_marker", "op"),
+    MatrixFunction: ("_marker", "op", "f"),
     Posterior: ("_model", "_centred"),
     Conditional: ("_marker", "model", "prior", "cross"),
 }

@@ -18,7 +18,7 @@ from structops._core.arrays import usual_promotion
 from structops._core.closure import Hoisted
 from structops._core.jaxprs import equations_within
 from structops._storage import parts
-from structops._storage.internals import Model
+from structops._storage.internals import MatrixFunction, Model
 from structops._storage.leaves import is_key
 from structops.kernels._base import Covariance
 from structops.operators import Function, Kernel, Operator
@@ -42,7 +42,7 @@ def has_function(part: Any, is_nested: bool) -> bool:
     A kernel that `is_nested` in an operator or in another kernel is measured as part of that.
     """
     if isinstance(part, Operator) and not isinstance(part, Kernel):
-        return isinstance(part, Function) or not parts.is_built_in(part)
+        return isinstance(part, Function | MatrixFunction) or not parts.is_built_in(part)
     if isinstance(part, Model):
         return isinstance(part.mean, Hoisted)
     if isinstance(part, Kernel) or (isinstance(part, Covariance) and not is_nested):

@@ -13,10 +13,10 @@ import numpy as np
 from structops._core.arrays import is_traced
 from structops._core.unchecked import unchecked
 from structops._storage import parts
-from structops._storage.internals import Conditional, Inverse
+from structops._storage.internals import Conditional, Inverse, MatrixFunction
 from structops._storage.leaves import is_key, is_stored, kept, stored_type, with_type_of
 from structops.gp import GaussianProcess, Posterior
-from structops.linalg import Factorization, factorize, inv, sqrt
+from structops.linalg import Factorization, expm, factorize, inv, matrix_function, sqrt
 from structops.operators._composites.product import Product
 from structops.operators._composites.scaled import unscaled
 from structops.operators._ragged.blocks import RaggedBlocks
@@ -96,6 +96,9 @@ def _ways(owner: Any, keys: dict[parts.Path, Any]) -> Iterator[Way]:
         rank = len((owner._model if isinstance(owner, Posterior) else owner.model).batch)
         yield from (_mapped(_conditioned, depth) for depth in range(rank + 1))
         return
+    if isinstance(owner, MatrixFunction):
+        yield _mapped(_function_again, len(owner._mapped_shape))
+        return
     if isinstance(owner, Factorization):
         data = next((key.reshape(-1, key.shape[-1])[0] for key in keys.values()), None)
         key = None if data is None else jax.random.wrap_key_data(data, impl=_GENERATORS[len(data)])
@@ -113,6 +116,12 @@ def _ways(owner: Any, keys: dict[parts.Path, Any]) -> Iterator[Way]:
             for depth in dict.fromkeys([0, len(op._mapped_shape)]):
                 one = _mapped(lambda op, make=make, tie=tie: make(tie(op)), depth)  # type: ignore[misc]
                 yield lambda owner, one=one: one(_operator(owner))  # type: ignore[misc]
+
+
+def _function_again(owner: Any) -> Any:
+    if owner.f is None:
+        return expm(owner.op, throw=owner.throw)
+    return matrix_function(owner.f.one, owner.op, rtol=owner.rtol, throw=owner.throw)
 
 
 def _operator(owner: Any) -> Any:

@@ -35,6 +35,7 @@ from structops.linalg._structures.inverse import Inverse
 from structops.linalg._structures.iterative.cg import CGFactor
 from structops.linalg._structures.iterative.factor import GMRESFactor, are_many
 from structops.linalg._structures.iterative.root import IterativeRoot
+from structops.linalg._structures.kronecker import axes
 from structops.linalg._structures.kronecker import rule as kronecker
 from structops.linalg._structures.low_rank import rule as low_rank
 from structops.linalg._structures.products import ScaledFactor
@@ -67,6 +68,7 @@ RULES = (
     ragged.RULE,
     kronecker.RULE,
     kronecker.SUM_RULE,
+    axes.RULE,
     blocks.RULE,
     grid.RULE,
     products.RULE,

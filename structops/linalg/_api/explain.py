@@ -1,7 +1,7 @@
 """The methods that a solve would use, as text."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,6 +16,7 @@ from structops._core.arrays import (
     stored_bytes,
 )
 from structops.linalg._api.entry import as_square
+from structops.linalg._api.methods import describe
 from structops.linalg._plan import Planner
 from structops.linalg._protocol.factor import Factor
 from structops.linalg._protocol.solvers import Solver, check_options
@@ -42,6 +43,10 @@ def explain(
     op: Operator | Float[ArrayLike, "*batch n n"],
     solver: Solver | None = None,
     key: PRNGKeyArray | None = None,
+    *,
+    call: Callable[..., Any] | None = None,
+    k: int | None = None,
+    which: str = "largest",
 ) -> str:
     """The tree of methods that `so.solve` would use, with the rough cost of each. Nothing is run.
 
@@ -52,6 +57,10 @@ def explain(
         op: A square operator, or a batch.
         solver: As in `solve`.
         key: As in `logdet`. Only whether there is one matters.
+        call: `so.eigh`, `so.svd`, `so.lstsq`, `so.sqrt`, `so.matrix_function` or `so.expm`, to see
+            its methods in place of a solve's.
+        k: As in `eigh` and `svd`.
+        which: As in `eigh`.
 
     Example:
         >>> import jax.numpy as jnp, structops as so
@@ -61,6 +70,8 @@ def explain(
         ├─ diagonal (100,000 rows): about 1e+05 flops, 4 B
         └─ LU (20 rows): about 5.3e+03 flops, 4.93 KiB
     """
+    if call is not None:
+        return _Text(describe(call, op, k, which))
     op = op._square("explain") if isinstance(op, RaggedKernel) else as_square(op, "explain")
     check_options(key, solver)
 

@@ -110,7 +110,7 @@ _MESSAGES = {
     ),
 }
 _ASYMMETRIC = (
-    "The operator is not symmetric, as sqrt and eigh need. For its symmetric part, pass "
+    "The operator is not symmetric, as this call needs. For its symmetric part, pass "
     "(op + op.T) / 2."
 )
 # Where another task has other remedies than a solve.
@@ -137,11 +137,36 @@ _FOR_TASK: dict[str, dict[Status, str]] = {
             "cluster, or use float64."
         ),
     },
+    "svd": {
+        Status.NOT_CONVERGED: (
+            "The singular values have not converged: the relative residual is {residual:.2g} after "
+            "{steps} steps. Raise max_steps or rtol in so.svd, or use float64."
+        ),
+    },
+    "lstsq": {
+        Status.NOT_CONVERGED: (
+            "The least-squares solution has not converged: the backward error is {residual:.2g} "
+            "after {steps} steps. Raise max_steps, rtol or damp in so.lstsq, give the columns like "
+            "scales, or raise max_bytes for the dense method."
+        ),
+    },
+    "function": {
+        Status.NOT_SYMMETRIC: _ASYMMETRIC,
+        Status.NOT_CONVERGED: (
+            "The product with a matrix function has not converged: no polynomial of the degree "
+            "allowed is near the function on the whole spectrum. Take a smoother function or a "
+            "shorter time, raise rtol, or raise max_bytes for the dense method."
+        ),
+        Status.OVERFLOW: (
+            "The matrix function is non-finite: it overflows, or does not exist at an eigenvalue. "
+            "Rescale or shift the operator, or use float64."
+        ),
+    },
     "turn": {
         Status.NOT_CONVERGED: (
             "The eigenvectors' derivative has not converged, and does not exist if the k-th "
             "eigenvalue equals the next. Choose k at a gap in the spectrum, or raise max_steps in "
-            "so.eigh."
+            "so.eigh or so.svd."
         ),
     },
 }

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from structops._core.derivatives import clipped_sqrt, quotient
+from structops.linalg._numerics.dense import steep_sqrt
 from structops.linalg._protocol.factor import Factor, Method
 from structops.linalg._protocol.plan import Made, Plan, Rule, Spectrum, of_type
 from structops.linalg._protocol.report import Report
@@ -73,7 +74,7 @@ def _inverse(view: View, plan: Plan) -> Made:
 def _root(view: View, plan: Plan) -> Made:
     values = diagonal_values(view.op)
     report = Report.exact(root_status(values.astype(plan.dtype), 1), plan.dtype)
-    return diagonal_operator(clipped_sqrt(values), len(view.op)), report
+    return diagonal_operator(steep_sqrt(values), len(view.op)), report
 
 
 def _cholesky(view: View, plan: Plan) -> Made:

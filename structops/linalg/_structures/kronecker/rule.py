@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from structops._core.derivatives import clipped_sqrt, constant, reciprocal
+from structops._core.derivatives import constant, reciprocal
+from structops.linalg._numerics.dense import steep_sqrt
 from structops.linalg._protocol.factor import Factor, Method
 from structops.linalg._protocol.plan import DENSE_ROWS, Made, Plan, Rule, Spectrum, of_type
 from structops.linalg._protocol.report import Report
@@ -200,7 +201,7 @@ def _by_factors(task: str, view: View, plan: Plan) -> Made | None:
         else root_status(size.astype(plan.dtype), 1)
     )
     report = Report.together(reports).after(status)
-    return _simplify.scale(Kronecker(roots), clipped_sqrt(size)), report
+    return _simplify.scale(Kronecker(roots), steep_sqrt(size)), report
 
 
 def _root(view: View, plan: Plan) -> Made | None:
