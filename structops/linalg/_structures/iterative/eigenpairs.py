@@ -1,7 +1,6 @@
 """The largest eigenpairs by Lanczos's method, with the derivatives of `A v = λ v`."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,10 +20,9 @@ from structops.linalg._protocol.report import Report, Status, checked, first_fai
 from structops.linalg._safeguards.check import check_iteration
 from structops.linalg._safeguards.derivatives import linear_product
 from structops.linalg._safeguards.verdicts import is_asymmetric
+from structops.linalg._structures.iterative.products import for_many_products, has_full_products
 from structops.operators._base import Operator
-from structops.operators._matrices.dense import Dense
 from structops.operators._matrices.derivative import linearized
-from structops.operators._matrices.kernel import Kernel
 
 _MOST_COLUMNS = 100_000  # By default an iteration may multiply so many vectors.
 _CG_STEPS = 10_000
@@ -48,11 +46,8 @@ class Settings(NamedTuple):
 
 
 def block_width(op: Operator, k: int) -> int:
-    """How many vectors to multiply at once. They share the cost of a kernel's or stored entries."""
-    is_full = lambda part: isinstance(part, Kernel | Dense)
-    parts = filter(is_full, jax.tree.leaves(op, is_leaf=is_full))
-    shared = 16 * sum(math.prod(part.shape) for part in parts) >= math.prod(op.shape)
-    return max(k + 3, 8) if shared else 1
+    """How many vectors the search for `k` eigenvalues multiplies at once."""
+    return max(k + 3, 8) if has_full_products(op) else 1
 
 
 def own_scale(values: Float[Array, " k+1"]) -> Float[Array, ""]:
@@ -68,8 +63,8 @@ def largest_eigenpairs(
     They may be far smaller than `|A|`. So the residuals must be small on their own scale too,
     unless all of them are zero to working precision.
     """
-    fixed, eps, width = constant(op), float(jnp.finfo(op.dtype).eps), block_width(op, k)
-    fixed = linearized(fixed)
+    fixed, width = for_many_products(constant(op)), block_width(op, k)
+    eps = float(jnp.finfo(op.dtype).eps)
 
     def allowed(values: Array, norm: Array) -> Array:
         is_zero = jnp.max(jnp.abs(values[:k])) <= 2 * eps * norm
