@@ -1,8 +1,8 @@
-"""What the built-in kernels share: their hyperparameters' checks, sums and products."""
+"""What the built-in kernels share: their hyperparameters' checks, sums, products and `on`."""
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 from structops._core.arrays import as_float, promoted, usual_promotion
 from structops._core.flax import is_variable, register_with_flax, unboxed
 from structops._core.narrowing import check_narrowing, is_table, to_numpy
+from structops.kernels._choice import Step, as_step, choose, numbered
 
 # Whatever reads a kernel recurses, so a deeper sum or product is balanced, or at last refused.
 _UNBALANCED, _MAX_DEPTH = 32, 64
@@ -60,6 +61,20 @@ class Covariance(eqx.Module):
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Float[Array, ""]:
         """The covariance of two points, each a scalar or a vector."""
 
+    def on(self, where: Any) -> "Covariance":
+        """This kernel on a part of each point: `k.on("t")(a, b)` is `k(a["t"], b["t"])`.
+
+        `where` names a field of a dict or a column of a DataFrame, or is the index of a feature. A
+        list of those gives a vector.
+
+        >>> import numpy as np
+        >>> from structops.kernels import RBF, Linear
+        >>> k = RBF().on([0, 2]) + Linear().on(1)
+        >>> float(k(np.array([5.0, 2.0, 7.0]), np.array([5.0, 3.0, 7.0])))
+        7.0
+        """
+        return _on(self, as_step(where))
+
     def __add__(self, other: Any) -> "Covariance":
         return _combine(Sum, self, other)
 
@@ -80,8 +95,26 @@ class Formula(Covariance):
     _is_stationary: ClassVar[bool] = False  # Whether it reads only the difference of its points.
 
     def _finest(self) -> Any:
-        """A distance over which the correlation changes by at most about 1, from NumPy's leaves."""
+        """A distance over which the correlation changes by at most about 1, from NumPy's leaves.
+
+        It is `None` if there is no telling.
+        """
         return np.inf
+
+    def _prepared(self, x: Any, y: Any) -> Any:
+        """This kernel with arrays for leaves, checked against the types of two points."""
+        k = unboxed(self)
+        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(k)):
+            k = jax.tree.map(lambda leaf: hyperparameter("A hyperparameter", leaf), k)
+        k._check_points(x, y)
+        return k
+
+    def _faults(self, points: Array, used: Any) -> Iterator[tuple[Any, str]]:
+        """What only values can show to be wrong: whether it is so, and the message.
+
+        `points` has the shape `(..., n, d)`, and those that are not `used` may hold anything.
+        """
+        return iter(())
 
     @abc.abstractmethod
     def _pair(self, x: Float[Array, " d"], y: Float[Array, " d"]) -> Float[Array, ""]:
@@ -126,7 +159,7 @@ class Formula(Covariance):
                 key = next(iter(point), "t")
                 raise TypeError(
                     f"{name} takes arrays, but got a dict with the fields {list(point)}. Choose "
-                    f"one in a function, such as lambda a, b: k(a[{key!r}], b[{key!r}])."
+                    f"one by k.on({key!r}), which is lambda a, b: k(a[{key!r}], b[{key!r}])."
                 )
         if x.ndim > 1 or y.ndim > 1 or x.size != y.size:
             raise ValueError(
@@ -136,6 +169,13 @@ class Formula(Covariance):
         if any(jnp.issubdtype(point.dtype, jnp.complexfloating) for point in (x, y)):
             raise TypeError(f"{name} takes real points, but got {x.dtype} and {y.dtype}.")
         self._check_shapes(x.size)
+
+    def _check_one_feature(self, features: int | None) -> None:
+        if features not in (None, 1):
+            raise ValueError(
+                f"{type(self).__name__} takes points of one feature, but got {features}. For one "
+                "feature of several, use k.on(0)."
+            )
 
     def _check_shapes(self, features: int | None) -> None:
         for field in dataclasses.fields(self):
@@ -209,6 +249,52 @@ class Product(Combination):
     @staticmethod
     def _join(left: Array, right: Array) -> Array:
         return left * right
+
+
+class On(Covariance):
+    """One kernel, not a sum or a product, on what the steps of `where` choose from each point."""
+
+    kernel: Any
+    where: tuple[Step, ...] = eqx.field(static=True)
+
+    def __call__(self, x: Any, y: Any) -> Float[Array, ""]:
+        return self.kernel(choose(x, self.where), choose(y, self.where))
+
+    def _prepared(self, x: Any, y: Any) -> "On":
+        def chosen(point: Any) -> jax.ShapeDtypeStruct:
+            numbers = numbered(point)
+            found = choose(numbers, self.where)
+            if isinstance(found, Mapping):
+                self.kernel._check_points(found, found)
+            fields = zip(jax.tree.leaves(point), jax.tree.leaves(numbers), strict=True)
+            types = [field.dtype for field, own in fields if np.isin(own, found).any()]
+            return jax.ShapeDtypeStruct(np.shape(found), promoted(*types, bool))
+
+        return On(self.kernel._prepared(chosen(x), chosen(y)), self.where)
+
+
+def _on(k: Any, step: Step) -> Any:
+    if isinstance(k, Combination):
+        return type(k)(_on(k.left, step), _on(k.right, step))
+    if isinstance(k, On):
+        return On(k.kernel, (step, *k.where))
+    return k if type(k) is Constant else On(k, (step,))
+
+
+def opened(k: Any) -> tuple[Any, tuple[Step, ...]]:
+    """A kernel without its `on`, and the steps of that."""
+    return (k.kernel, k.where) if isinstance(k, On) else (k, ())
+
+
+def is_formula(k: Any) -> bool:
+    """Whether `k` is a built-in formula, on the whole of each point or on a part."""
+    k = opened(k)[0]
+    return isinstance(k, Formula) and type(k).__call__ is Formula.__call__
+
+
+def factors_of(k: Any) -> list[Any]:
+    """All that the sums and products in `k` join."""
+    return factors_of(k.left) + factors_of(k.right) if isinstance(k, Combination) else [k]
 
 
 def _combine(kind: type[Combination], *operands: Any) -> Any:

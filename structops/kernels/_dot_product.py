@@ -10,7 +10,7 @@ from structops.kernels._base import Formula, hyperparameter
 from structops.kernels._engine.distance import FEW_FEATURES
 
 
-def _dot_products(x: Float[Array, "d r"], y: Float[Array, "d c"]) -> Float[Array, "r c"]:
+def dot_products(x: Float[Array, "d r"], y: Float[Array, "d c"]) -> Float[Array, "r c"]:
     if not 0 < len(x) <= FEW_FEATURES:
         return jnp.matmul(x.T, y, precision="highest")
     first, *others = (jnp.outer(a, b) for a, b in zip(x, y, strict=True))
@@ -34,7 +34,7 @@ class Linear(Formula):
         return self.variance * jnp.sum(x * y)
 
     def _tile(self, x: Float[Array, "d r"], y: Float[Array, "d c"], exact: bool) -> Array:
-        return self.variance * _dot_products(x, y)
+        return self.variance * dot_products(x, y)
 
 
 class Polynomial(Formula):
@@ -62,4 +62,4 @@ class Polynomial(Formula):
         return self.variance * (jnp.sum(x * y) + self.offset) ** self.degree
 
     def _tile(self, x: Float[Array, "d r"], y: Float[Array, "d c"], exact: bool) -> Array:
-        return self.variance * (_dot_products(x, y) + self.offset) ** self.degree
+        return self.variance * (dot_products(x, y) + self.offset) ** self.degree

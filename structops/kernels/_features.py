@@ -11,34 +11,39 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from structops.kernels._base import Constant, Product, Sum
+from structops.kernels._base import Constant, Product, Sum, opened
+from structops.kernels._choice import choose, flattened, read_by
 from structops.kernels._dot_product import Linear, Polynomial
+from structops.kernels._points import Points, count
 
 Features = tuple[Float[Array, "n r"], Float[Array, " r"]]
 
 
-def feature_count(k: Any, d: int) -> float:
-    """How many features `k` has on points of `d` coordinates; infinity if that is not known."""
+def feature_count(k: Any, point: Any) -> float:
+    """How many features `k` has; infinity if that is not known. `point` is a type, or a length."""
     if isinstance(k, Sum):
-        return feature_count(k.left, d) + feature_count(k.right, d)
+        return feature_count(k.left, point) + feature_count(k.right, point)
     if isinstance(k, Product):
-        return feature_count(k.left, d) * feature_count(k.right, d)
-    if type(k) is Polynomial:
-        return math.comb(d + k.degree, d)
-    return {Constant: 1, Linear: d}.get(type(k), math.inf)
+        return feature_count(k.left, point) * feature_count(k.right, point)
+    k, where = opened(k)
+    if type(k) not in (Linear, Polynomial):
+        return 1 if type(k) is Constant else math.inf
+    d = len(read_by(where, point))
+    return d if type(k) is Linear else math.comb(d + k.degree, d)
 
 
-def features(k: Any, points: Float[Array, "n d"]) -> Features:
+def features(k: Any, points: Points, dtype: np.dtype) -> Features:
     """The features of each point, and their weights, for a kernel that has finitely many."""
     if isinstance(k, Sum | Product):
-        (a, a_weights), (b, b_weights) = features(k.left, points), features(k.right, points)
+        (a, a_weights), (b, b_weights) = (features(p, points, dtype) for p in (k.left, k.right))
         if isinstance(k, Sum):
             return jnp.hstack([a, b]), jnp.concatenate([a_weights, b_weights])
         return jax.vmap(jnp.kron)(a, b), jnp.kron(a_weights, b_weights)
-    k, ones = k._astype(points.dtype), jnp.ones((len(points), 1), points.dtype)
+    (k, where), ones = opened(k), jnp.ones((count(points), 1), dtype)
+    k = k._astype(dtype)
+    points = ones if isinstance(k, Constant) else flattened(choose(points, where, 1, dtype), 1)
     if not isinstance(k, Polynomial):
-        values = points if isinstance(k, Linear) else ones
-        return values, jnp.full(values.shape[1], k.variance)
+        return points, jnp.full(points.shape[1], k.variance)
 
     # The multinomial theorem. Coordinate 0 is the constant, whose weight is the offset.
     padded = jnp.hstack([ones, points])
@@ -55,18 +60,18 @@ def _orderings(choice: tuple[int, ...]) -> float:
     return math.factorial(len(choice)) / math.prod(map(math.factorial, repeats))
 
 
-def split_finite(k: Any, d: int, limit: int) -> tuple[Any, Any]:
+def split_finite(k: Any, point: Any, limit: int) -> tuple[Any, Any]:
     """`k` as a sum of two kernels, the second with at most `limit` features. Either may be None."""
-    if feature_count(k, d) <= limit:
+    if feature_count(k, point) <= limit:
         return None, k
     if isinstance(k, Sum):
-        pairs = zip(split_finite(k.left, d, limit), split_finite(k.right, d, limit), strict=True)
+        pairs = zip(*(split_finite(part, point, limit) for part in (k.left, k.right)), strict=True)
         rest, finite = (b if a is None else a if b is None else Sum(a, b) for a, b in pairs)
         return rest, finite
     if isinstance(k, Product):
         for scale, other in ((k.left, k.right), (k.right, k.left)):
             if type(scale) is Constant:
-                parts = split_finite(other, d, limit)
+                parts = split_finite(other, point, limit)
                 rest, finite = (None if part is None else Product(scale, part) for part in parts)
                 return rest, finite
     return k, None

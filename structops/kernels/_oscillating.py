@@ -5,12 +5,16 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from structops.kernels._base import Formula, hyperparameter
+from structops.kernels._base import hyperparameter
+from structops.kernels._markov.protocol import Kind, Markov
 
 # Near critical damping, below this square of the angle, series replace the sine and the cosine.
 _SERIES_LIMIT, _SERIES_TERMS = 0.25, 8
+
+_TURN = np.array([[0.0, 1.0], [-1.0, 0.0]])
 
 
 def turns(distance: Array, period: Array) -> Array:
@@ -20,7 +24,7 @@ def turns(distance: Array, period: Array) -> Array:
     return part + (whole - jax.lax.stop_gradient(whole))
 
 
-class Cosine(Formula):
+class Cosine(Markov):
     """The kernel `variance * cos(2 * pi * sum((x - y) / period))`: a wave of unknown phase.
 
     `period` is a scalar, or has one entry a feature. Times a Matérn kernel, it gives a wave whose
@@ -35,7 +39,7 @@ class Cosine(Formula):
     variance: Float[Array, ""]
 
     _per_feature: ClassVar[tuple[str, ...]] = ("period",)
-    _is_stationary: ClassVar[bool] = True
+    _kind: ClassVar[Kind] = Kind.of("Cosine", [np.eye(2), _TURN], decays=False)
 
     def __init__(self, period: ArrayLike = 1.0, variance: ArrayLike = 1.0) -> None:
         self.period = hyperparameter("period", period)
@@ -54,8 +58,12 @@ class Cosine(Formula):
     def _tile(self, x: Float[Array, "f r"], y: Float[Array, "f c"], exact: bool) -> Array:
         return self.variance * (jnp.outer(x[0], y[0]) + jnp.outer(x[1], y[1]))
 
+    def _moves(self, gap: Array) -> list[Array]:
+        half = jnp.pi * turns(gap, self.period.reshape(()))
+        return [-2 * jnp.sin(half) ** 2, 2 * jnp.sin(half) * jnp.cos(half)]
 
-class Oscillator(Formula):
+
+class Oscillator(Markov):
     """The kernel of a damped harmonic oscillator that white noise drives, for one feature.
 
     With `z = 2 * pi * |x - y| / period`, `c = 1 / (2 * quality)` and `w = sqrt(1 - c**2)`, it is
@@ -72,7 +80,7 @@ class Oscillator(Formula):
     quality: Float[Array, ""]
     variance: Float[Array, ""]
 
-    _is_stationary: ClassVar[bool] = True
+    _kind: ClassVar[Kind] = Kind.of("Oscillator", [np.eye(2), _TURN, np.diag([0.0, -2.0])])
 
     def __init__(
         self, period: ArrayLike = 1.0, quality: ArrayLike = 1.0, variance: ArrayLike = 1.0
@@ -85,11 +93,7 @@ class Oscillator(Formula):
         return abs(self.period).min() / (2 * math.pi)
 
     def _check_shapes(self, features: int | None) -> None:
-        if features not in (None, 1):
-            raise ValueError(
-                f"Oscillator takes points of one feature, but got {features}. For one feature of "
-                "several, use lambda x, y: k(x[0], y[0])."
-            )
+        self._check_one_feature(features)
         super()._check_shapes(features)
 
     @property
@@ -116,6 +120,10 @@ class Oscillator(Formula):
         decay = jnp.exp(-rate * z)
         change = jnp.expm1(-rate * z) + decay * (rate * swing - jnp.where(creeps, 0, versine))
         return change, decay * swing
+
+    def _moves(self, gap: Array) -> list[Array]:
+        change, swing = self._motion(gap)
+        return [change, swing, self._damping * swing]
 
     def _of_difference(self, difference: Array) -> Array:
         # Unlike that of `abs`, this second derivative is right where the points coincide.

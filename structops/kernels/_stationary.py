@@ -1,18 +1,28 @@
 """Kernels that depend on the points through their difference."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from structops._core.arrays import is_traced
+from structops._core.flax import unboxed
 from structops.kernels._base import Formula, hyperparameter
+from structops.kernels._bessel import matern
 from structops.kernels._engine.distance import squared_distances
 from structops.kernels._engine.exp import exp
+from structops.kernels._markov.protocol import Kind, Markov
 
 _Elementwise = Callable[[Array], Array]
+
+# After this many lengthscales nothing is left, and a power of the distance is still finite.
+_FAR = 1000.0
 
 
 def _with_derivatives(value: _Elementwise, *derivatives: _Elementwise) -> _Elementwise:
@@ -99,7 +109,29 @@ class RBF(Radial):
         return exp(-0.5 * squared)
 
 
-class Matern12(Radial):
+def _matern_kind(name: str, covariance: Any) -> Kind:
+    """The terms of `exp(z (F + I))`, for the `F` of `(d/dz + 1)ⁿ f = noise`, once whitened.
+
+    `covariance` is that of `f` and its derivatives. `F + I` is nilpotent, so the series ends.
+    """
+    n, lower = len(covariance), np.linalg.cholesky(covariance)
+    drift = np.eye(n, k=1)
+    drift[-1] = [-math.comb(n, j) for j in range(n)]
+    shifted = np.linalg.solve(lower, drift @ lower) + np.eye(n)
+    terms = [np.linalg.matrix_power(shifted, j) / math.factorial(j) for j in range(n)]
+    return Kind.of(name, [np.where(np.abs(term) < 1e-12, 0, term) for term in terms])
+
+
+class _HalfInteger(Radial, Markov):
+    """A Matérn kernel whose state is the function and its derivatives."""
+
+    def _moves(self, gap: Array) -> list[Array]:
+        z = gap * (self._stretch**0.5 / jnp.abs(self.lengthscale.reshape(())))
+        z = jnp.where(z > _FAR, _FAR, z)
+        return [jnp.expm1(-z), *(jnp.exp(-z) * z**j for j in range(1, self._kind.size))]
+
+
+class Matern12(_HalfInteger):
     """The kernel `variance * exp(-r)`, where `r = |(x - y) / lengthscale|`.
 
     Its samples are continuous but rough. It has a kink where two points coincide, and its
@@ -111,12 +143,16 @@ class Matern12(Radial):
     """
 
     _smooth: ClassVar[bool] = False
+    _kind: ClassVar[Kind] = _matern_kind("Matern12", [[1]])
+
+    def _kink(self) -> Float[Array, ""]:
+        return -1 / jnp.abs(self.lengthscale.reshape(()))
 
     def _profile(self, squared: Array) -> Array:
         return _matern12(squared)
 
 
-class Matern32(Radial):
+class Matern32(_HalfInteger):
     """The kernel `variance * (1 + √3 r) * exp(-√3 r)`, where `r = |(x - y) / lengthscale|`.
 
     Its samples have one derivative.
@@ -127,12 +163,13 @@ class Matern32(Radial):
     """
 
     _stretch: ClassVar[float] = 3.0
+    _kind: ClassVar[Kind] = _matern_kind("Matern32", np.eye(2))
 
     def _profile(self, squared: Array) -> Array:
         return _matern32(squared)
 
 
-class Matern52(Radial):
+class Matern52(_HalfInteger):
     """The kernel `variance * (1 + √5 r + 5 r**2 / 3) * exp(-√5 r)`, `r = |(x - y) / lengthscale|`.
 
     Its samples have two derivatives.
@@ -143,9 +180,48 @@ class Matern52(Radial):
     """
 
     _stretch: ClassVar[float] = 5.0
+    _kind: ClassVar[Kind] = _matern_kind(
+        "Matern52", [[1, 0, -1 / 3], [0, 1 / 3, 0], [-1 / 3, 0, 1]]
+    )
 
     def _profile(self, squared: Array) -> Array:
         return _matern52(squared)
+
+
+class _Smoothness(eqx.Module):
+    """The field that comes before those of `Radial`."""
+
+    nu: Float[Array, ""]
+
+
+class Matern(Radial, _Smoothness):
+    """The Matérn kernel of any smoothness `nu > 0`, which may be trained.
+
+    With `z = sqrt(2 * nu) * |(x - y) / lengthscale|` and the modified Bessel function `K`, it is
+    `variance * 2 ** (1 - nu) / gamma(nu) * z ** nu * K(nu, z)`; see section 4.2 of Rasmussen and
+    Williams (2006). Its samples have each derivative of order below `nu`, and it tends to `RBF` as
+    `nu` grows. `Matern12`, `Matern32` and `Matern52` are quicker, and get the Kalman filter.
+
+    >>> from structops.kernels import Matern
+    >>> print(f"{Matern(1.0, lengthscale=2.0)(0.0, 2.0):.4f}")
+    0.4443
+    """
+
+    _smooth: ClassVar[bool] = False
+
+    def __init__(
+        self, nu: ArrayLike, lengthscale: ArrayLike = 1.0, variance: ArrayLike = 1.0
+    ) -> None:
+        super().__init__(lengthscale, variance)
+        self.nu = hyperparameter("nu", nu)
+        if not is_traced(given := unboxed(nu)) and not np.all(np.asarray(given) > 0):
+            raise ValueError(f"nu must be above 0, but got {given}.")
+
+    def _finest(self) -> Any:
+        return super()._finest() if self.nu >= 0.5 else None  # Or its slope at 0 has no bound.
+
+    def _profile(self, squared: Array) -> Array:
+        return matern(self.nu, squared)
 
 
 class RationalQuadratic(Radial):

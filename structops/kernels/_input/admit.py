@@ -4,9 +4,8 @@ Narrow integers are widened if a function would wrap them. Points that are far f
 from an origin among them if the kernel reads only differences. What is still damaged is refused.
 """
 
-import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -17,11 +16,18 @@ from structops._core.arrays import is_traced, promoted
 from structops._core.closure import Hoisted
 from structops._core.errors import spoiled
 from structops._core.narrowing import check_narrowing
-from structops.kernels._base import Combination, Constant
+from structops.kernels._base import Constant, factors_of
 from structops.kernels._engine import products
 from structops.kernels._engine.prepare import Flipped
+from structops.kernels._input.faults import by_position, check_values
 from structops.kernels._input.integers import find_wrap, makes_floats, type_range, value_range
-from structops.kernels._input.origin import find_origin, from_origin, may_round, reads_differences
+from structops.kernels._input.origin import (
+    find_origin,
+    from_origin,
+    may_round,
+    reads,
+    reads_differences,
+)
 from structops.kernels._input.resolution import Rounded, check_resolved
 from structops.kernels._points import Columns, Points, as_points, column_names, layouts
 
@@ -46,11 +52,13 @@ def admit(
     y: Any = None,
     origin: Literal["free", "kept", "fixed"] = "free",
     used: Any = None,
+    slots: Sequence[Any] = (None, None),
 ) -> tuple[Any, Points, Points | None, Frame]:
     """The prepared kernel, its points, and how they were read.
 
     The origin may be moved, unless it is `"fixed"`. If it is `"kept"`, the frame has it, and so it
-    never depends on traced points. `used` may be a mask of the points that count.
+    never depends on traced points. `used` may be a mask of the points that count. If `x`
+    and `y` are the values of ragged points, `slots` has their layouts.
     """
     columns, is_shared = column_names(x), y is x
     given = {"x": _without_unused(as_points(x, "x"), used)}
@@ -58,8 +66,12 @@ def admit(
         given["y"] = as_points(y, "y", columns)
     sides = list(given.values())
     _, *types = layouts(sides[0], sides[1] if len(sides) > 1 else None)
+    k = by_position(k, columns)
     prepared = products.prepare(k, *types)
+    masks = [used, slots[0]], [slots[-1]]
     if all(a.dtype.kind not in "iu" and a.dtype == _narrow(a.dtype) for a in _leaves(sides)):
+        if (failed := check_values(prepared, types[0], sides, masks)) is not False:
+            prepared = spoiled(prepared, failed)
         return prepared, sides[0], None if y is None else sides[-1], Frame(columns)
 
     if _wrap(prepared, *([type_range(a) for a in _leaves(one)] for one in types)):
@@ -71,10 +83,10 @@ def admit(
     fields, origins, tree = [], [], jax.tree.structure(types[0])
     for i, (one, *own) in enumerate(zip(_leaves(types[0]), *map(_leaves, sides), strict=True)):
         found = None
-        if origin != "fixed" and all(reads_differences(part, i) for part, _ in _parts(prepared)):
-            found = find_origin(own, math.prod(one.shape), _real(own[0], real))
+        if origin != "fixed" and (movable := _movable(prepared, types[0], i)).any():
+            found = find_origin(own, movable, _real(own[0], real))
             if origin == "free" and found is None:
-                own = _from_first(own, one, real)
+                own = _from_first(own, one, movable, real)
         fields.append(own)
         origins.append(found)
     is_unsigned = lambda one: [
@@ -90,12 +102,15 @@ def admit(
     sides = [jax.tree.unflatten(tree, own) for own in zip(*fields, strict=True)]
     named = dict(zip(given, zip(sides, types, strict=False), strict=True))
     points, failed = _converted(prepared, named, frame, real, is_centred=origin == "free")
+    failed |= check_values(prepared, types[0], points, masks)
     if failed is not False:
         prepared, points = spoiled((prepared, points), failed)
     return prepared, points[0], None if y is None else points[-1], frame
 
 
-def admit_more(k: Any, x: Points, point: Any, frame: Frame, new: Points, name: str) -> Points:
+def admit_more(
+    k: Any, x: Points, point: Any, frame: Frame, new: Points, name: str, slots: Any = None
+) -> Points:
     """`new`, from `as_points`, in the type `point` and the `frame` of `x`, which `admit` gave.
 
     The leaves of `k` may have the batch axes of `x`.
@@ -103,6 +118,7 @@ def admit_more(k: Any, x: Points, point: Any, frame: Frame, new: Points, name: s
     rank = _leaves(x)[0].ndim - _leaves(point)[0].ndim - 1
     real = products.working_dtype(k, x, x)
     (found,), failed = _converted(k, {name: (new, point)}, frame, real, stored=x, rank=rank)
+    failed |= check_values(k, point, [found], [[slots]])
     return jax.tree.map(jnp.asarray, found if failed is False else spoiled(found, failed))
 
 
@@ -148,7 +164,9 @@ def _converted(
                     index = rounded.field + (side != flipped) * len(ranges[0])
                     if is_traced(rounded.exact) or not makes_floats(part, joined, index):
                         continue
-                elif is_centred and is_traced(rounded.exact) and _is_stationary(k):
+                elif (
+                    is_centred and is_traced(rounded.exact) and _is_centred(k, part, point, rounded)
+                ):
                     continue
             failed |= check_resolved(part, rounded, both[1 - side], point, side != flipped, rank)
     return sides, failed
@@ -156,15 +174,22 @@ def _converted(
 
 def _parts(k: Any) -> Iterator[tuple[Any, bool]]:
     """The formulas and functions in `k` that read the points, and whether each exchanges them."""
-    k = products.plain(k)
-    if isinstance(k, Combination):
-        yield from (*_parts(k.left), *_parts(k.right))
-    elif not isinstance(k, Constant):
-        yield (k.function, True) if isinstance(k, Flipped) else (k, False)
+    for part in factors_of(products.plain(k)):
+        if not isinstance(part, Constant):
+            yield (part.function, True) if isinstance(part, Flipped) else (part, False)
 
 
-def _is_stationary(k: Any) -> bool:
-    return all(reads_differences(part, 0) for part, _ in _parts(k))
+def _movable(k: Any, point: Any, field: int) -> np.ndarray:
+    """Whether `k` reads only the differences of each feature of a field."""
+    movable = np.ones(_leaves(point)[field].size, bool)
+    for part, _ in _parts(k):
+        movable &= reads_differences(part, point, field)
+    return movable
+
+
+def _is_centred(k: Any, part: Any, point: Any, rounded: Rounded) -> bool:
+    """Whether each feature that `part` reads of some traced integers is counted from the first."""
+    return bool(_movable(k, point, rounded.field)[reads(part, point, rounded.field)].all())
 
 
 def _wrap(k: Any, x: list[Any], y: list[Any]) -> str | None:
@@ -188,14 +213,15 @@ def _widened(field: Any, point: Any) -> Any:
     return jax.ShapeDtypeStruct(point.shape, dtype) if reach <= np.iinfo(dtype).max else point
 
 
-def _from_first(fields: list[Any], point: Any, real: np.dtype) -> list[Any]:
+def _from_first(fields: list[Any], point: Any, movable: np.ndarray, real: np.dtype) -> list[Any]:
     """Traced integers, less their first point if that is too large to be a float exactly."""
     if not all(a.dtype == point.dtype and a.dtype.kind == "i" for a in fields):
         return fields
     if not (is_traced(fields) and may_round(fields[0], real)):
         return fields
     first = jnp.asarray(fields[0]).reshape(-1, *point.shape)[0]
-    origin = jnp.where(jnp.abs(first) > int(2 / jnp.finfo(real).eps), first, 0)
+    is_far = jnp.abs(first) > int(2 / jnp.finfo(real).eps)
+    origin = jnp.where(is_far & movable.reshape(point.shape), first, 0)
     return [a - jnp.broadcast_to(origin, a.shape) for a in fields]
 
 

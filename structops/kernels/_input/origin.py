@@ -1,9 +1,11 @@
 """An origin for points far from 0, such as dates, where a kernel reads only differences."""
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
@@ -11,6 +13,8 @@ from jax.extend.core import Literal
 from structops._core.arrays import is_traced
 from structops._core.closure import Hoisted, Program
 from structops._core.narrowing import LARGE, NOISE, extremes
+from structops.kernels._base import opened
+from structops.kernels._choice import numbered, read_by
 
 _FAR, _FAR_RANGE = 2.0**15, 0.25  # Far values are above this, and span at most this share of it.
 _COARSE = 1e-4  # Smaller ones count as far if their type's step is this share of their range.
@@ -23,9 +27,17 @@ _FOLLOWS = frozenset(
 )
 
 
-def reads_differences(k: Any, field: int) -> bool:
-    """Whether a formula or a function is unchanged when this field of both points moves."""
-    return field not in _absolute(k.program) if isinstance(k, Hoisted) else k._is_stationary
+def reads(k: Any, point: Any, field: int) -> np.ndarray:
+    """Whether a formula or a function may read each feature of this field of a `point`."""
+    return np.isin(jax.tree.leaves(numbered(point))[field].ravel(), read_by(opened(k)[1], point))
+
+
+def reads_differences(k: Any, point: Any, field: int) -> np.ndarray:
+    """Whether it is unchanged when each feature of this field moves in both points."""
+    if isinstance(k, Hoisted):
+        size = math.prod(jax.tree.leaves(point)[field].shape)
+        return np.full(size, field not in _absolute(k.program))
+    return opened(k)[0]._is_stationary | ~reads(k, point, field)
 
 
 @functools.lru_cache(maxsize=256)
@@ -55,15 +67,18 @@ def _absolute(program: Program) -> set[int]:
     return found | {own[0] for own in map(path, jaxpr.outvars) if own}
 
 
-def find_origin(fields: Sequence[Any], features: int, real: np.dtype) -> tuple[Any, ...] | None:
+def find_origin(
+    fields: Sequence[Any], movable: np.ndarray, real: np.dtype
+) -> tuple[Any, ...] | None:
     """An origin for one field of several sets of points, if they are far from 0 for type `real`.
 
     It depends on the known points alone, and `real` holds it exactly. Floats that `real` holds
-    exactly need none.
+    exactly need none, and features that are not `movable` get none.
     """
     known = [a for a in fields if may_round(a, real) and not is_traced(a)]
-    if not known:
+    if not known or not movable.any():
         return None
+    features = len(movable)
     columns = [np.asarray(a).reshape(-1, features) for a in known]
     low, high = extremes(columns[0][:: 1 + len(columns[0]) // _SAMPLE])
     if np.all(high - low > _FAR_RANGE * np.maximum(-low, high)):  # More points only widen it.
@@ -71,7 +86,7 @@ def find_origin(fields: Sequence[Any], features: int, real: np.dtype) -> tuple[A
     ends = np.array(list(map(extremes, columns)))
     low, high = ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)
     size, span, eps = np.maximum(-low, high), high - low, float(jnp.finfo(real).eps)
-    far = span < _FAR_RANGE * size
+    far = movable & (span < _FAR_RANGE * size)
     if all(a.dtype.kind in "iu" for a in fields):
         far &= (size * eps > 2) & (span < np.iinfo(jnp.result_type(int)).max)
     else:

@@ -19,6 +19,9 @@ from structops._core.arrays import is_traced, own_settings
 from structops._core.closure import Hoisted
 from structops._core.errors import check
 from structops._core.narrowing import LARGE, NOISE, X64, extremes
+from structops.kernels._base import opened
+from structops.kernels._choice import read_by
+from structops.kernels._input.origin import reads
 from structops.kernels._points import Points
 
 _TOLERANCE = 4e-3  # The share of the largest entry by which one step may change an entry.
@@ -49,13 +52,14 @@ def check_resolved(
     """
     failed: Any = False
     k, is_formula = _constant(k), not isinstance(k, Hoisted)
-    finest = None
-    if is_formula and not is_traced(k):
-        finest = jax.tree.map(np.asarray, k)._finest()
-    if is_formula and not k._is_stationary:
+    finest, formula, read = None, opened(k)[0], reads(k, point, rounded.field)
+    if not read.any() or (is_formula and not formula._is_stationary):
         return False
-    has_period = is_formula and hasattr(k, "period")
-    for column in _suspects(rounded, point, finest, has_period):
+    if is_formula and not is_traced(k):
+        finest = jax.tree.map(np.asarray, formula)._finest()
+    has_period = is_formula and (hasattr(formula, "period") or hasattr(formula, "transition"))
+    alone = len(read_by(opened(k)[1], point)) == 1
+    for column in _suspects(rounded, point, read, alone, finest, has_period):
         pairs = _pairs(rounded, column, _constant(other), point)
         if pairs is None:
             continue
@@ -78,17 +82,22 @@ def _constant(tree: Any) -> Any:
     return jax.tree.map(lambda a: jax.lax.stop_gradient(a) if is_traced(a) else a, tree)
 
 
-def _suspects(rounded: Rounded, point: Any, finest: Any, has_period: bool) -> Iterator[int]:
-    """The features whose rounding may count, given a bound `finest` on what the kernel resolves."""
-    features = math.prod(jax.tree.leaves(point)[rounded.field].shape)
+def _suspects(
+    rounded: Rounded, point: Any, read: np.ndarray, alone: bool, finest: Any, has_period: bool
+) -> Iterator[int]:
+    """The features whose rounding may count, given a bound `finest` on what the kernel resolves.
+
+    The kernel may `read` some features of this field, or one feature `alone` of all fields.
+    """
+    features = len(read)
     if rounded.exact is None or is_traced(rounded.exact):
         if (
             rounded.exact is not None
             and jax.tree.leaves(point)[rounded.field].dtype.kind not in "iu"
         ):
             return
-        moved = range(features) if rounded.origin is None else np.flatnonzero(rounded.origin)
-        yield from moved[:_COLUMNS]
+        moved = read if rounded.origin is None else read & (np.array(rounded.origin) != 0)
+        yield from np.flatnonzero(moved)[:_COLUMNS]
         return
     columns = np.asarray(rounded.exact).reshape(-1, features)
     eps = float(jnp.finfo(rounded.real).eps)
@@ -96,7 +105,7 @@ def _suspects(rounded: Rounded, point: Any, finest: Any, has_period: bool) -> It
         return
     low, high = extremes(columns)
     size, span = np.maximum(-low, high), high - low
-    step = size * eps
+    step = size * eps * read
     if columns.dtype.kind in "iu":
         step = np.where(step > 2, step, 0)
     if finest is not None:
@@ -104,8 +113,9 @@ def _suspects(rounded: Rounded, point: Any, finest: Any, has_period: bool) -> It
     else:
         suspect = (step > _COARSE * span) & ((span > NOISE * size) | (size > LARGE))
         suspect |= (has_period & (size > LARGE)) | (np.array(rounded.origin or 0) != 0)
-        alone = features == len(jax.tree.leaves(point)) == 1
-        for i in np.flatnonzero(~suspect & (span > 0) & (step > 0)) if features <= _COLUMNS else ():
+        for i in (
+            np.flatnonzero(~suspect & (span > 0) & (step > 0)) if read.sum() <= _COLUMNS else ()
+        ):
             gaps, short = np.diff(np.sort(columns[:, i])), step[i] / 2 / _TOLERANCE
             gaps = gaps[gaps > NOISE * size[i]]
             # Among several features, points that are close in one by chance are apart in another.

@@ -5,6 +5,9 @@ has a block of the state, whose covariance is the weight times the identity, and
 is observed. Over a gap the state is multiplied by `A`, so `k(gap) = Hᵀ A W H`, where `W` is the
 diagonal of weights and `H` marks the observed entries.
 
+A term of several tasks has such a block for each, and a point observes that of its own task. The
+weight is then their matrix of covariances, so `W` is no longer diagonal, but it commutes with `A`.
+
 `A - I` is kept instead of `A`, since it keeps its digits when times are close. It is a sum of
 constant matrices, each times a coefficient that depends on the gap.
 """
@@ -16,137 +19,109 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from structops.kernels._base import Constant, Product, Sum
-from structops.kernels._markov.lanes import kept
-from structops.kernels._oscillating import Cosine, Oscillator, turns
-from structops.kernels._stationary import Matern12, Matern32, Matern52
+from structops.kernels._markov.lanes import Small, identity, kept
+from structops.kernels._markov.protocol import Kind, eliminated
+from structops.kernels._markov.terms import Term, state_size, time_of
 
 # The work for each point grows as the cube of the state's size.
 LARGEST_STATE = 32
 
-# After this many lengthscales nothing is left, and a power of the distance is still finite.
-_FAR = 1000.0
+_TASKS = "Coregion"
 
 
-def _matern_basis(covariance: Any) -> list[np.ndarray]:
-    """The terms of `exp(z (F + I))`, for the `F` of `(d/dz + 1)ⁿ f = noise`, once whitened.
-
-    `covariance` is that of `f` and its derivatives. `F + I` is nilpotent, so the series ends.
-    """
-    n, lower = len(covariance), np.linalg.cholesky(covariance)
-    drift = np.eye(n, k=1)
-    drift[-1] = [-math.comb(n, j) for j in range(n)]
-    shifted = np.linalg.solve(lower, drift @ lower) + np.eye(n)
-    terms = [np.linalg.matrix_power(shifted, j) / math.factorial(j) for j in range(n)]
-    return [np.where(np.abs(term) < 1e-12, 0, term) for term in terms]
-
-
-_TURN = np.array([[0.0, 1.0], [-1.0, 0.0]])
-_BASES: dict[type, list[np.ndarray]] = {  # The first matrix of each is the identity.
-    Matern12: _matern_basis([[1]]),
-    Matern32: _matern_basis(np.eye(2)),
-    Matern52: _matern_basis(np.array([[3, 0, -1], [0, 1, 0], [-1, 0, 3]]) / 3),
-    Cosine: [np.eye(2), _TURN],
-    Oscillator: [np.eye(2), _TURN, np.diag([0.0, -2.0])],
-}
-
-
-def _coefficients(k: Any, gap: Array) -> list[Array]:
-    """Those of `A - I`, for an elementary kernel."""
-    if isinstance(k, Oscillator):
-        change, swing = k._motion(gap)
-        return [change, swing, k._damping * swing]
-    if isinstance(k, Cosine):
-        half = jnp.pi * turns(gap, k.period.reshape(()))
-        return [-2 * jnp.sin(half) ** 2, 2 * jnp.sin(half) * jnp.cos(half)]
-    z = gap * (k._stretch**0.5 / jnp.abs(k.lengthscale.reshape(())))
-    z = jnp.where(z > _FAR, _FAR, z)
-    return [jnp.expm1(-z), *(jnp.exp(-z) * z**j for j in range(1, len(_BASES[type(k)])))]
-
-
-def state_size(k: Any) -> float:
-    """The size of the state of `k`; infinity if it has none."""
-    if isinstance(k, Sum):
-        return state_size(k.left) + state_size(k.right)
-    if isinstance(k, Product):
-        return state_size(k.left) * state_size(k.right)
-    if type(k) is Constant:
-        return 1
-    return len(_BASES[type(k)][0]) if type(k) in _BASES else math.inf
-
-
-def is_markov(k: Any, points: Array, batch_axes: int = 0) -> bool:
+def is_markov(k: Any, points: Any, batch_axes: int = 0) -> bool:
     """Whether `k` on `points` is a state-space model of a useful size."""
-    if isinstance(points, dict):
-        return False
-    return state_size(k) <= LARGEST_STATE and points.shape[batch_axes + 1 :] in ((), (1,))
+    return state_size(k) <= LARGEST_STATE and time_of(k, points, batch_axes) is not None
 
 
-class Term(NamedTuple):
-    """`weight` times the product of the correlations of `factors`."""
+class Piece(NamedTuple):
+    """The Kronecker product of `pattern` and a coefficient of this `order`, from row `start` on."""
 
-    weight: Float[Array, ""]
-    factors: tuple[Any, ...]
+    pattern: Float[np.ndarray, "size size"]
+    start: int
+    order: int
 
 
-def terms_of(k: Any, dtype: np.dtype) -> list[Term]:
-    """`k`, multiplied out."""
-    if isinstance(k, Sum):
-        return terms_of(k.left, dtype) + terms_of(k.right, dtype)
-    if isinstance(k, Product):
-        pairs = itertools.product(terms_of(k.left, dtype), terms_of(k.right, dtype))
-        return [Term(a.weight * b.weight, a.factors + b.factors) for a, b in pairs]
-    k = k._astype(dtype)
-    return [Term(k.variance, () if isinstance(k, Constant) else (k,))]
+class Block(NamedTuple):
+    """The entries of the state that a term has: `size` of them for each of `tasks`, if any."""
+
+    start: int
+    size: int
+    tasks: int | None
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.size * (self.tasks or 1)
 
 
 class _Form(NamedTuple):
-    basis: list[Float[np.ndarray, "d d"]]  # One matrix for each coefficient.
-    blocks: list[range]  # The entries of the state that each term has.
+    pieces: list[Piece]  # One for each coefficient.
+    blocks: list[Block]  # One for each term.
 
 
 @functools.cache
-def _form(kinds: tuple[tuple[type, ...], ...]) -> _Form:
+def _form(kinds: tuple[tuple[Kind, ...], ...]) -> _Form:
     one: Any = np.eye(1)
-    kron = lambda matrices: functools.reduce(np.kron, matrices, one)
-    own = [list(map(kron, itertools.product(*(_BASES[k] for k in term)))) for term in kinds]
-    zeros = [0 * matrices[0] for matrices in own]
-    basis = [
-        scipy.linalg.block_diag(*zeros[:i], matrix, *zeros[i + 1 :])
-        for i, matrices in enumerate(own)
-        for matrix in matrices
-    ]
-    edges = itertools.accumulate(map(len, zeros), initial=0)
-    return _Form(basis, [range(*pair) for pair in itertools.pairwise(edges)])
+    form = _Form([], [])
+    for term in kinds:
+        start, order = form.blocks[-1].stop if form.blocks else 0, math.prod(k.order for k in term)
+        for matrices in itertools.product(*(kind.basis for kind in term)):
+            form.pieces.append(Piece(functools.reduce(np.kron, matrices, one), start, order))
+        tasks = term[0].size if term and term[0].name == _TASKS else None
+        form.blocks.append(Block(start, math.prod(k.size for k in term) // (tasks or 1), tasks))
+    return form
+
+
+def kinds_of(term: Term) -> tuple[Kind, ...]:
+    own = tuple(k._kind for k in term.factors)
+    if not term.weight.ndim:
+        return own
+    return Kind.of(_TASKS, [np.eye(len(term.weight))], decays=False), *own
 
 
 class Model(eqx.Module):
     """The moves into each of some points. In every array, the last axis runs over points."""
 
-    coefficients: tuple[Float[Array, "*steps lanes"], ...]
-    weights: tuple[Float[Array, ""], ...]
-    kinds: tuple[tuple[type, ...], ...] = eqx.field(static=True)
+    coefficients: tuple[Float[Array, "*steps lanes"], ...]  # A matrix has two more axes between.
+    weights: tuple[Float[Array, "*tasks"], ...]
+    kinds: tuple[tuple[Kind, ...], ...] = eqx.field(static=True)
+    tasks: tuple[Int[Array, "*steps lanes"] | None, ...] = ()  # For each term.
+    doubts: tuple[Bool[Array, ""], ...] = ()
 
     @staticmethod
     def of(parts: Sequence[tuple[Sequence[Term], Array]], fresh: Bool[Array, "..."]) -> "Model":
-        """The sum of `parts`, each some terms and their gaps. A `fresh` point forgets the past."""
+        """The sum of `parts`, each some terms and their gaps. A `fresh` point forgets the past.
+
+        The terms' tasks have the shape of the gaps.
+        """
         coefficients, terms = [], [term for part, _ in parts for term in part]
         for part, gap in parts:
             for term in part:
-                each = [_coefficients(k, gap) for k in term.factors] or [[jnp.zeros_like(gap)]]
-                first, *others = functools.reduce(_of_product, each)
-                coefficients += [jnp.where(fresh, -1, first)]
-                coefficients += [jnp.where(fresh, 0, other) for other in others]
-        kinds = tuple(tuple(map(type, term.factors)) for term in terms)
-        return Model(tuple(coefficients), tuple(term.weight for term in terms), kinds)
+                each = [k._moves(gap) for k in term.factors] or [[jnp.zeros_like(gap)]]
+                first, *others = functools.reduce(functools.partial(_of_product, gap.ndim), each)
+                where = fresh if first.ndim == gap.ndim else fresh[..., None, None, :]
+                coefficients += [jnp.where(where, -_one(first, gap.ndim), first)]
+                coefficients += [jnp.where(where, 0, other) for other in others]
+        weights, tasks = zip(*((term.weight, term.tasks) for term in terms), strict=True)
+        doubts = [doubt for term in terms for doubt in term.doubts]
+        doubts += [(eliminated(weight)[1] < 0).any() for weight in weights if weight.ndim]
+        return Model(
+            tuple(coefficients), weights, tuple(map(kinds_of, terms)), tasks, tuple(doubts)
+        )
 
-    def at(self, coefficients: Sequence[Array]) -> "Model":
-        return Model(tuple(coefficients), self.weights, self.kinds)
+    @property
+    def points(self) -> Any:
+        """The arrays that have an entry for each point."""
+        return self.coefficients, self.tasks
+
+    def at(self, points: Any) -> "Model":
+        """The model of some of its `points`."""
+        return Model(tuple(points[0]), self.weights, self.kinds, points[1], self.doubts)
 
     @property
     def form(self) -> _Form:
@@ -161,30 +136,98 @@ class Model(eqx.Module):
         return self.coefficients[0].dtype
 
     @property
+    def is_improper(self) -> Bool[Array, ""]:
+        """Whether some term may be no covariance."""
+        negative = (weight < 0 for weight in self.weights if not weight.ndim)
+        return functools.reduce(jnp.logical_or, (*negative, *self.doubts))
+
+    def _placed(self, block: Any, start: int) -> Any:
+        edges = start, self.size - start - len(block)
+        return (np if isinstance(block, np.ndarray) else jnp).pad(block, [edges, edges, (0, 0)])
+
+    @property
     def change(self) -> Float[Array, "d d lanes"]:
         """`A - I`, at one step."""
-        pairs = zip(self.form.basis, self.coefficients, strict=True)
-        terms = (m[..., None].astype(c.dtype) * c[None, None] for m, c in pairs)
-        return kept(functools.reduce(jnp.add, terms))
+
+        def term(piece: Piece, c: Array) -> Small:
+            pattern = piece.pattern[..., None].astype(c.dtype)
+            if piece.order == 1:
+                return self._placed(pattern, piece.start) * c[None, None]
+            return self._placed(_kron(pattern, c), piece.start)
+
+        return kept(functools.reduce(jnp.add, map(term, self.form.pieces, self.coefficients)))
+
+    def _seen(self) -> list[tuple[int, Bool[Array, "*steps 1 1 lanes"] | None]]:
+        """Each entry of the state that may be observed; and where it is, unless that is always."""
+        return [
+            (row, None if tasks is None else tasks[..., None, None, :] == task)
+            for block, tasks in zip(self.form.blocks, self.tasks, strict=True)
+            for task, row in enumerate(range(block.start, block.stop, block.size))
+        ]
 
     @property
     def observed(self) -> Any:
-        """`H`, as a NumPy array of shape `(d, 1, 1)`, so that its zeros are known."""
-        marks = np.isin(np.arange(self.size), [block.start for block in self.form.blocks])
-        return marks.astype(self.dtype)[:, None, None]
+        """`H` at one step. Without tasks it is a NumPy array, so that its zeros are known."""
+        rows = np.arange(self.size)[:, None, None]
+        marks = (rows == row if at is None else (rows == row) & at for row, at in self._seen())
+        return functools.reduce(lambda a, b: a | b, marks).astype(self.dtype)
+
+    def observe(self, state: Float[Array, "d k lanes"]) -> Float[Array, "1 k lanes"]:
+        """`Hᵀ state`, at one step."""
+        rows = ((state[row : row + 1], at) for row, at in self._seen())
+        return functools.reduce(
+            jnp.add, (a if at is None else jnp.where(at, a, 0) for a, at in rows)
+        )
 
     @property
     def prior(self) -> Float[Array, "d d 1"]:
         """`W`."""
-        pairs = zip(self.weights, self.form.blocks, strict=True)
-        return jnp.diag(jnp.stack([weight for weight, block in pairs for _ in block]))[..., None]
+        return self.spread(self.weights)
 
-    def observe(self, state: Float[Array, "d k lanes"]) -> Float[Array, "1 k lanes"]:
-        """`Hᵀ state`."""
-        return functools.reduce(jnp.add, (state[b.start : b.start + 1] for b in self.form.blocks))
+    def spread(self, weights: Sequence[Array]) -> Float[Array, "d d 1"]:
+        """The matrix that `W` would be with these weights."""
+
+        def term(block: Block, weight: Array) -> Small:
+            eye = np.eye(block.size, dtype=weight.dtype)[..., None]
+            if block.tasks is None:
+                return self._placed(eye, block.start) * weight
+            return self._placed(_kron(weight[..., None], eye), block.start)
+
+        return functools.reduce(jnp.add, map(term, self.form.blocks, weights))
+
+    @property
+    def magnitude(self) -> Float[Array, "..."]:
+        """The sum of the sizes of the terms' variances: a scalar, or `(*steps, 1, 1, lanes)`."""
+        sizes = (
+            weight
+            if tasks is None
+            else weight.diagonal().take(tasks, mode="clip")[..., None, None, :]
+            for weight, tasks in zip(self.weights, self.tasks, strict=True)
+        )
+        return functools.reduce(jnp.add, map(jnp.abs, sizes))
 
 
-def _of_product(a: list[Array], b: list[Array]) -> list[Array]:
+def _one(coefficient: Array, rank: int) -> Any:
+    """The identity, like a coefficient of points along `rank` axes."""
+    if coefficient.ndim == rank:
+        return 1
+    eye = identity(coefficient.shape[-2], coefficient.dtype)
+    return jax.lax.broadcast_to_rank(eye, coefficient.ndim)
+
+
+def _kron(a: Any, b: Any) -> Array:
+    """The Kronecker product of two matrices in each lane. A scalar is a matrix of one entry."""
+    product = a[..., :, None, :, None, :] * b[..., None, :, None, :, :]
+    size = a.shape[-2] * b.shape[-2]
+    return product.reshape(*product.shape[:-5], size, size, product.shape[-1])
+
+
+def _of_product(rank: int, a: list[Array], b: list[Array]) -> list[Array]:
     """The coefficients for the Kronecker product of two moves."""
-    products = [x * y for x in (1 + a[0], *a[1:]) for y in (1 + b[0], *b[1:])]
-    return [a[0] + b[0] + a[0] * b[0], *products[1:]]
+    times: Any = lambda x, y: x * y
+    if max(a[0].ndim, b[0].ndim) > rank:
+        a, b = ([c[..., None, None, :] if c.ndim == rank else c for c in own] for own in (a, b))
+        times = _kron
+    one, other = _one(a[0], rank), _one(b[0], rank)
+    products = [times(x, y) for x in (one + a[0], *a[1:]) for y in (other + b[0], *b[1:])]
+    return [times(a[0], other) + times(one, b[0]) + times(a[0], b[0]), *products[1:]]

@@ -5,7 +5,6 @@ The filter is the factorisation `L S Lᵀ` of the matrix in order of time: its i
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +21,7 @@ from structops.kernels._markov.lanes import (
     kept,
     unless,
 )
-from structops.kernels._markov.model import Model
+from structops.kernels._markov.model import Block, Model, Piece
 from structops.kernels._markov.process import finite
 
 # A pivot below this many roundings of the kernel's variance counts as zero.
@@ -53,11 +52,11 @@ class Step(NamedTuple):
     column: Float[Array, "d 1 lanes"]  # The state's covariance with the point, given earlier ones.
 
 
-def pivot_rounding(model: Model) -> Float[Array, ""]:
-    return jnp.finfo(model.dtype).eps * sum(map(jnp.abs, model.weights))
+def pivot_rounding(model: Model) -> Array:
+    return jnp.finfo(model.dtype).eps * model.magnitude
 
 
-def least_pivot(model: Model) -> Float[Array, ""]:
+def least_pivot(model: Model) -> Array:
     return _ROUNDINGS * pivot_rounding(model)
 
 
@@ -66,10 +65,11 @@ def precision(pivot: Array, least: Array) -> Array:
     return 1 / jnp.where(pivot > least, pivot, jnp.inf)
 
 
-def _advance(model: Model, prior: Small, least: Array, state: Any, point: Any) -> tuple[Any, Step]:
+def _advance(model: Model, prior: Small, share: Any, state: Any, point: Any) -> tuple[Any, Step]:
     """One step of the filter, from the covariance and the mean at the point before."""
-    coefficients, noise, y, fresh = point
-    (covariance, mean), change = unless(fresh, state), model.at(coefficients).change
+    own, noise, y, fresh = point
+    model = model.at(own)
+    (covariance, mean), change = unless(fresh, state), model.change
     shift = kept(dot(change, covariance - prior))
     moved = covariance - prior + shift
     ahead = kept(covariance + shift + dot(moved, flip(change)))
@@ -77,13 +77,13 @@ def _advance(model: Model, prior: Small, least: Array, state: Any, point: Any) -
     # Taking both a row and a column damps whatever asymmetry rounding leaves.
     row, column = model.observe(ahead), flip(model.observe(flip(ahead)))
     pivot, innovation = model.observe(column) + noise[None, None], y - model.observe(expected)
-    gain = column * precision(pivot, least)
+    gain = column * precision(pivot, share * least_pivot(model))
     state = ahead - gain * row, expected + gain * innovation
     return state, Step(pivot, innovation, gain, moved, mean, column)
 
 
 def _points(series: Series) -> Any:
-    return series.model.coefficients, series.noise, series.y, series.fresh
+    return series.model.points, series.noise, series.y, series.fresh
 
 
 def _stretches(series: Series, share: Array) -> tuple[Small, Small, Small]:
@@ -93,12 +93,13 @@ def _stretches(series: Series, share: Array) -> tuple[Small, Small, Small]:
     the lane's quadratic form is `mᵀ J m - 2 eᵀ m` and a constant.
     """
     model, (k, lanes), d = series.model, series.y.shape[2:], series.model.size
-    prior, least = model.prior, share * least_pivot(model)
+    prior = model.prior
 
     def step(carry: Any, point: Any) -> tuple[Any, None]:
-        coefficients, noise, y, fresh = point
+        own, noise, y, fresh = point
         y = jnp.pad(y, [(0, 0), (0, d), (0, 0)])
-        state, found = _advance(model, prior, least, carry[:2], (coefficients, noise, y, fresh))
+        state, found = _advance(model, prior, share, carry[:2], (own, noise, y, fresh))
+        least = share * least_pivot(model.at(own))
         weighted = flip(found.innovation[:, k:]) * precision(found.pivot, least)
         return (*state, carry[2] - weighted * found.innovation), None
 
@@ -125,7 +126,7 @@ def _joined(series: Series) -> tuple[Any, Any]:
     """The state that enters each lane, and what each does to the pass back."""
     model, k, d = series.model, series.y.shape[2], series.model.size
     # With a negative part, only the whole prior is sure to keep a lane's own pivots positive.
-    negative = jnp.any(series.noise < 0) | jnp.any(jnp.stack(model.weights) < 0)
+    negative = jnp.any(series.noise < 0) | model.is_improper
     share = jnp.where(negative, 1, _SHARE).astype(model.dtype)
     assumed = share * model.prior
 
@@ -148,7 +149,7 @@ def _joined(series: Series) -> tuple[Any, Any]:
 def run_filter(series: Series) -> tuple[Step, Any]:
     """The filter's findings at every point, and what `run_back` needs besides."""
     starts, returns = _joined(series)
-    step = functools.partial(_advance, series.model, series.model.prior, least_pivot(series.model))
+    step = functools.partial(_advance, series.model, series.model.prior, 1)
     return jax.lax.scan(step, starts, _points(series))[1], returns
 
 
@@ -162,8 +163,8 @@ class Smoothed(NamedTuple):
     diagonal: Float[Array, "1 1 lanes"]
     mean: Float[Array, "1 k lanes"]  # Of the point without its noise, given all points; less `y`.
     variance: Float[Array, "1 1 lanes"]  # Of the same.
-    of_forms: list[Float[Array, "1 k lanes"]]
-    of_logdet: list[Float[Array, "1 1 lanes"]]
+    of_forms: list[Float[Array, "entries k lanes"]]
+    of_logdet: list[Float[Array, "entries 1 lanes"]]
 
 
 def run_back(series: Series, steps: Step, returns: Any, careful: bool = False) -> Smoothed:
@@ -173,16 +174,16 @@ def run_back(series: Series, steps: Step, returns: Any, careful: bool = False) -
     and `r`, where `-2 r` is that of their quadratic form in the state's mean. Only a gradient can
     do without `careful`, which keeps more digits where the noise is small, and takes longer.
     """
-    model, least = series.model, least_pivot(series.model)
-    h, (basis, blocks) = model.observed, model.form
+    pieces, blocks = series.model.form
 
     def join(later: Any, lane: Any) -> tuple[Any, Any]:
         (n, r), (back, curvature, slope) = later, lane
         return (curvature + dot(dot(back, n), flip(back)), slope + dot(back, r)), later
 
     def step(later: Any, point: Any) -> tuple[Any, Smoothed]:
-        (n, r), (coefficients, fresh, found) = later, point
-        change, weight = model.at(coefficients).change, precision(found.pivot, least)
+        (n, r), (own, fresh, found) = later, point
+        model = series.model.at(own)
+        h, change, weight = model.observed, model.change, precision(found.pivot, least_pivot(model))
         x = kept(found.innovation * weight - dot(flip(found.gain), r))
         column, row = kept(dot(n, found.gain)), kept(dot(flip(found.gain), n))
         diagonal = weight + dot(row, found.gain)
@@ -198,17 +199,21 @@ def run_back(series: Series, steps: Step, returns: Any, careful: bool = False) -
         n_change, r_change = kept(half + dot(flip(change), n + half)), kept(dot(flip(change), r))
 
         state, by_move = found.mean + dot(flip(found.moved), r), dot(n, found.moved)
-        of_forms = [_paired(m, lambda i, j: -2 * r[i] * state[j])[None] for m in basis]
-        of_logdet = [_paired(m, lambda i, j: 2 * by_move[i, j])[None, None] for m in basis]
-        for block in blocks:
-            of_forms.append(sum(r_change[i] * (2 * r[i] + r_change[i]) for i in block)[None])  # type: ignore[index]
-            of_logdet.append(-sum(n_change[i, i] for i in block)[None, None])  # type: ignore[index]
+        # A weight's matrix is symmetric, so only the symmetric part of its derivative counts.
+        of_move = lambda i, j: -2 * r[i, None] * state[None, j]
+        of_weight = lambda i, j: r_change[i, None] * (2 * r[None, j] + r_change[None, j])
+        of_forms = _shares(pieces, of_move, blocks, of_weight)
+        of_move, of_weight = (
+            lambda i, j: 2 * by_move[i, j, None],
+            lambda i, j: -n_change[i, j, None],
+        )
+        of_logdet = _shares(pieces, of_move, blocks, of_weight)
         earlier = unless(fresh, (n + n_change, r + r_change))
         return earlier, Smoothed(x, diagonal, mean, variance, of_forms, of_logdet)
 
     nothing = tuple(jnp.zeros_like(part[0]) for part in returns[1:])
     ends = abreast(jax.lax.scan(join, nothing, returns, reverse=True)[1])
-    points = model.coefficients, series.fresh, steps
+    points = series.model.points, series.fresh, steps
     (_, reached), found = jax.lax.scan(step, ends, points, reverse=True)
     if not careful or not series.y.size:
         return found
@@ -229,18 +234,29 @@ def _closing(series: Series, steps: Step, backs: Any, seams: Small) -> tuple[Arr
         return lane[1] + dot(lane[0], r), r
 
     def step(r: Small, point: Any) -> tuple[Small, Any]:
-        coefficients, fresh, found = point
+        own, fresh, found = point
         x = kept(-dot(flip(found.gain), r))
-        r += model.observed * x
-        earlier = unless(fresh, r + dot(flip(model.at(coefficients).change), r))
+        r += model.at(own).observed * x
+        earlier = unless(fresh, r + dot(flip(model.at(own).change), r))
         return earlier, (x, dot(flip(found.column), r))
 
     lanes = backs, by_lane(seams)
     ends = abreast(jax.lax.scan(join, jnp.zeros_like(lanes[1][0]), lanes, reverse=True)[1])
-    return jax.lax.scan(step, ends, (model.coefficients, series.fresh, steps), reverse=True)[1]
+    return jax.lax.scan(step, ends, (model.points, series.fresh, steps), reverse=True)[1]
 
 
-def _paired(matrix: Any, entry: Callable[[int, int], Array]) -> Array:
-    """The sum of `matrix[i, j] * entry(i, j)`."""
-    pairs = zip(*matrix.nonzero(), strict=True)
-    return functools.reduce(jnp.add, (float(matrix[i, j]) * entry(i, j) for i, j in pairs))
+def _shares(pieces: list[Piece], of_move: Any, blocks: list[Block], of_weight: Any) -> list[Small]:
+    """The derivatives in each entry of each coefficient and weight.
+
+    The two functions give those in `A` and in `W`, for a slice of rows and one of columns.
+    """
+    found = []
+    for pattern, start, order in pieces:
+        part = [slice(i, i + order) for i in range(start, start + len(pattern) * order, order)]
+        pairs = zip(*pattern.nonzero(), strict=True)
+        found.append([float(pattern[i, j]) * of_move(part[i], part[j]) for i, j in pairs])
+    for block in blocks:
+        part = [slice(block.start + i, block.stop, block.size) for i in range(block.size)]
+        found.append([of_weight(rows, rows) for rows in part])
+    sums = (functools.reduce(jnp.add, terms) for terms in found)
+    return [a.reshape(len(a) ** 2, *a.shape[2:]) for a in sums]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from structops.kernels._choice import one_of
 from structops.kernels._features import feature_count, features, split_finite
 from structops.operators._base import Operator, symmetry, transpose, with_symmetry
 from structops.operators._batching.members import pick
@@ -94,9 +95,9 @@ def split_thin(op: Operator) -> tuple[Operator | None, Thin | None]:
     if thin is not None and 2 * thin.rank <= len(op):
         return None, thin
     kernel = unscaled(op)
-    if not isinstance(kernel, Kernel) or kernel._block or isinstance(kernel.x, dict):
+    if not isinstance(kernel, Kernel) or kernel._block:
         return op, None
-    halves = split_finite(kernel.k, _coordinates(kernel), len(op) // 2)
+    halves = split_finite(kernel.k, one_of(kernel.x), len(op) // 2)
     if any(half is None for half in halves):
         return op, None
     rest, finite = (kernel._like(half, kernel.x, kernel.y) for half in halves)
@@ -110,7 +111,7 @@ def as_thin(op: Any) -> Thin | None:
     if isinstance(op, LowRank):
         return Thin(op, op.u.shape[1], functools.partial(_stored, op))
     if isinstance(op, Kernel):
-        rank = math.inf if isinstance(op.x, dict) else feature_count(op.k, _coordinates(op))
+        rank = feature_count(op.k, one_of(op.x))
         return Thin(op, int(rank), functools.partial(_kernel, op)) if rank < math.inf else None
     if isinstance(op, Product):
         return _product(op)
@@ -149,12 +150,8 @@ def _stored(op: LowRank, dtype: np.dtype) -> Outer:
     return Outer(op.u.astype(dtype), np.ones((), dtype), v)  # type: ignore[arg-type]
 
 
-def _coordinates(op: Kernel) -> int:
-    return math.prod(op.x.shape[1:])
-
-
 def _kernel(op: Kernel, dtype: np.dtype) -> Outer:
-    of = lambda points: features(op.k, points.astype(dtype).reshape(len(points), _coordinates(op)))
+    of = lambda points: features(op.k, points, dtype)
     return Outer(*of(op.x), None if op.y is None else of(op.y)[0])
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from structops.kernels._markov.model import LARGEST_STATE, is_markov, state_size
+from structops.kernels._markov.model import LARGEST_STATE, is_markov
+from structops.kernels._markov.terms import state_size, time_of
 from structops.operators._base import Operator
 from structops.operators._composites.scaled import unscaled
 from structops.operators._composites.sum import split_diagonal
@@ -38,9 +39,9 @@ def total_state(op: Operator) -> float:
 
 
 def has_one_time(op: Operator) -> bool:
-    """Whether the kernels in `op` are known to have the same points."""
-    first, *others = kernels_of(op)
-    return all(kernel.x is first.x for kernel in others)
+    """Whether the kernels in `op` are known to have the same times."""
+    first, *others = (time_of(k.k, k.x, len(k._mapped_shape)) for k in kernels_of(op))
+    return all(first and own and own[0] is first[0] and own[1] == first[1] for own in others)
 
 
 def is_long_series(op: Operator) -> bool:

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from structops.kernels._markov.lanes import Lanes, dot, flip, recur, times_of
-from structops.kernels._markov.process import Part, finite, model_of
+from structops.kernels._markov.lanes import Lanes, dot, flip, recur
+from structops.kernels._markov.process import finite, model_of
+from structops.kernels._markov.terms import Part
 from structops.linalg._numerics.kalman import least_pivot, precision, run_filter
 from structops.linalg._protocol.report import Status
 from structops.linalg._protocol.segments import any_in
@@ -28,13 +29,14 @@ from structops.ragged._segments import longest
 
 def cross_forms(line: Timeline, cross: Any) -> tuple[Float[Array, " m"], Int[Array, "*segments"]]:
     """`diag(crossᵀ A⁻¹ cross)` and its status, where `cross` is one state-space kernel."""
-    rows, ((terms, old),) = line.rows, kernel_parts(cross, line.working)
-    new, parts, lanes, noise = with_columns(line, cross)
+    rows, (second,) = line.rows, kernel_parts(cross, line.working)
+    (new, parts, lanes, noise), old = with_columns(line, cross), second.times
     differs = old != line.parts[0].times
     if rows is not None:
         differs &= rows.slot_mask
-    times = jnp.where(differs.any(), parts[0].times, jnp.concatenate([old, new]))
-    forms, failed = _forms(parts, Part(terms, times), noise, lanes)
+    second = second.then(_columns(cross, line.working))
+    times = jnp.where(differs.any(), parts[0].times, second.times)
+    forms, failed = _forms(parts, second._replace(times=times), noise, lanes)
     forms = if_needed(differs.any(), forms[len(old) :], _by_column, line, cross)
 
     columns = None if rows is None else cross.layouts[1]
@@ -43,12 +45,23 @@ def cross_forms(line: Timeline, cross: Any) -> tuple[Float[Array, " m"], Int[Arr
     return forms, jnp.where(spoilt, int(Status.NON_FINITE), status)
 
 
-def with_columns(line: Timeline, cross: Any) -> tuple[Array, list[Part], Lanes, Array]:
-    """The times of the columns of `cross`; and the line's parts, lanes and noise with them."""
-    new, ids = times_of(kernels_of(cross)[0]._y, line.working), None
+def _columns(cross: Any, dtype: Any) -> Part:
+    (kernel,) = kernels_of(cross)
+    return Part.of(kernel.k, kernel._y, dtype)
+
+
+def with_columns(
+    line: Timeline, cross: Any, alike: bool = False
+) -> tuple[Array, list[Part], Lanes, Array]:
+    """The times of the columns of `cross`; and the line's parts, lanes and noise with them.
+
+    If the two kernels are `alike`, the line has the columns' tasks too.
+    """
+    columns, ids = _columns(cross, line.working), None
+    new, columns = columns.times, columns if alike else columns._replace(terms=[])
     if line.rows is not None:
         ids = jnp.concatenate([layout.segment_ids for layout in cross.layouts])
-    parts = [Part(part.terms, jnp.concatenate([part.times, new])) for part in line.parts]
+    parts = [part.then(columns) for part in line.parts]
     noise = jnp.broadcast_to(line.noise, line.size)
     noise = jnp.pad(noise, (0, len(new)), constant_values=jnp.inf)
     return new, parts, Lanes.of(finite(parts[0].times), ids, line.size), noise
@@ -62,21 +75,23 @@ def _forms(
     model, other = model_of(parts, lanes), model_of([second], lanes)
     steps, _ = run_filter(series_of(model, lanes, noise, jnp.zeros((len(noise), 0), noise.dtype)))
     weights = precision(steps.pivot, least_pivot(model))
-    moves, g = (model.coefficients, other.coefficients), other.observed
-    start = dot(other.prior, g)
-    form = lambda matrix: dot(flip(start), dot(matrix, start))
+    moves = model.points, other.points
+    marks = lambda point: other.at(point[0][1]).observed
+    start = lambda point: dot(other.prior, marks(point))
+    form = lambda column, matrix: dot(flip(column), dot(matrix, column))
 
     def changes(point: Any) -> tuple[Array, Array, Array]:
         """`B - I`; `Hᵀ A`; and what the filter does to its mean, less the identity."""
         (own, theirs), gain = point[:2]
-        change = model.at(own).change
-        seen = flip(model.observed) + model.observe(change)
+        at = model.at(own)
+        change = at.change
+        seen = flip(at.observed) + at.observe(change)
         return other.at(theirs).change, seen, change - gain * seen
 
     # The filter's mean is `X c`, where `X` follows from the points so far.
     def follow(point: Any) -> Any:
         b, _, closed = changes(point)
-        return closed, b, point[1] * flip(g)
+        return closed, b, point[1] * flip(marks(point))
 
     means = recur(follow, lambda _, x: x, (moves, steps.gain), lanes)
     inputs = moves, steps.gain, weights, means
@@ -84,23 +99,23 @@ def _forms(
     def before(point: Any) -> Any:
         b, seen, _ = changes(point)
         expected = flip(dot(seen, point[3]))
-        innovation = g - expected - dot(b, expected)
+        innovation = marks(point) - expected - dot(b, expected)
         return b, b, innovation * flip(innovation) * point[2]
 
     # Later the state is `u` and the mean less `X u`. The mean itself would cancel against `u`.
     def after(point: Any) -> Any:
         (b, seen, closed), x = changes(point), point[3]
-        innovation = jnp.hstack([flip(g) + other.observe(b) - dot(seen, x), -seen])
+        ahead = flip(marks(point)) + other.at(point[0][1]).observe(b)
+        innovation = jnp.hstack([ahead - dot(seen, x), -seen])
         drift = -dot(x + dot(closed, x), b + flip(b) + dot(flip(b), b))
         top = jnp.pad(b, [(0, 0), (0, model.size), (0, 0)])
         back = flip(jnp.vstack([top, jnp.hstack([drift, closed])]))
         return back, back, flip(innovation) * innovation * point[2]
 
     def so_far(point: Any, matrix: Array) -> Array:
-        carried = start + dot(flip(changes(point)[0]), start)
-        return dot(flip(carried), dot(matrix, carried))
+        return form(start(point) + dot(flip(changes(point)[0]), start(point)), matrix)
 
-    rest = lambda _, matrix: form(matrix[: other.size, : other.size])
+    rest = lambda point, matrix: form(start(point), matrix[: other.size, : other.size])
     both = recur(before, so_far, inputs, lanes) + recur(after, rest, inputs, lanes, reverse=True)
     return lanes.collect(both)[:, 0], ~lanes.collect(steps.pivot > least_pivot(model))[:, 0]
 

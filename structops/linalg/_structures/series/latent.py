@@ -29,7 +29,7 @@ class Latent(NamedTuple):
 
 def latent(line: Timeline, cross: Any, y: Float[Array, "n k"] | None = None) -> Latent:
     """The moments at the columns of `cross`, which has the line's kernel and times, given `y`."""
-    n, (new, parts, lanes, noise) = line.size, with_columns(line, cross)
+    n, (new, parts, lanes, noise) = line.size, with_columns(line, cross, alike=True)
     y = jnp.zeros((n, 0), line.working) if y is None else jax.lax.optimization_barrier(y)
     padded = jnp.pad(finite(y), [(0, len(new)), (0, 0)])
     mean, variance, failed = with_model(_smooth, parts, lanes, noise, padded)

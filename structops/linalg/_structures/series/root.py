@@ -41,16 +41,20 @@ class FilterRoot(Structure):
     def apply(self, x: Float[Array, "n k"], inverse: bool) -> Float[Array, "n k"]:
         """The product with this matrix or with its inverse."""
         model, lanes = self.model, self.lanes
-        ahead = lambda change: flip(model.observed) + model.observe(change)
+        ahead = lambda at, change: flip(at.observed) + at.observe(change)
 
         def move(point: tuple) -> tuple[Array, None, Array]:
-            change, gain, given = model.at(point[0]).change, *point[1:]
-            return change - gain * ahead(change) if inverse else change, None, gain * given
+            at, gain, given = model.at(point[0]), *point[1:]
+            change = at.change
+            return change - gain * ahead(at, change) if inverse else change, None, gain * given
+
+        def read(point: tuple, mean: Array) -> Array:
+            at = model.at(point[0])
+            return dot(ahead(at, at.change), mean)
 
         def product(x: Array) -> Array:
             given = lanes.spread(x) if inverse else lanes.spread(x) * self.deviation
-            read = lambda point, mean: dot(ahead(model.at(point[0]).change), mean)
-            expected = recur(move, read, (model.coefficients, self.gain, given), lanes)
+            expected = recur(move, read, (model.points, self.gain, given), lanes)
             return lanes.collect(
                 (given - expected) / self.deviation if inverse else given + expected
             )

@@ -12,9 +12,10 @@ from jaxtyping import Array, Bool, Float, Int
 from structops import ragged
 from structops._core.arrays import full_precision
 from structops._core.derivatives import constant
-from structops.kernels._markov.lanes import Lanes, times_of
-from structops.kernels._markov.model import Model, terms_of
-from structops.kernels._markov.process import Part, finite, model_of, with_model
+from structops.kernels._markov.lanes import Lanes
+from structops.kernels._markov.model import Model
+from structops.kernels._markov.process import finite, model_of, with_model
+from structops.kernels._markov.terms import Part, times_in
 from structops.linalg._numerics.kalman import (
     Series,
     Step,
@@ -24,6 +25,7 @@ from structops.linalg._numerics.kalman import (
     run_back,
     run_filter,
 )
+from structops.linalg._numerics.norms import non_finite
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.linalg._protocol.segments import any_in, non_finite_in
 from structops.linalg._safeguards.verdicts import DOUBTFUL, error_bar
@@ -43,13 +45,7 @@ def kernel_parts(op: Operator, dtype: np.dtype) -> list[Part]:
         pairs = list(zip(op.scales, op.kernels, strict=True))
     else:
         pairs = list(map(unscale, split_diagonal(op)[0]))
-    return [
-        Part(
-            [t._replace(weight=scale.astype(dtype) * t.weight) for t in terms_of(kernel.k, dtype)],
-            times_of(kernel.x, dtype),
-        )
-        for scale, kernel in pairs
-    ]
+    return [Part.of(one.k, one.x, dtype).scaled(scale.astype(dtype)) for scale, one in pairs]
 
 
 class Timeline(NamedTuple):
@@ -65,7 +61,8 @@ class Timeline(NamedTuple):
     @staticmethod
     def of(op: Operator, dtype: np.dtype) -> "Timeline":
         segments = op.rows.segment_ids if isinstance(op, RaggedBlocks) else None
-        return Timeline(op, Lanes.of(finite(times_of(kernels_of(op)[0].x, dtype)), segments), dtype)
+        first = kernels_of(op)[0]
+        return Timeline(op, Lanes.of(finite(times_in(first.k, first.x, dtype)), segments), dtype)
 
     @property
     def size(self) -> int:
@@ -97,9 +94,9 @@ class Timeline(NamedTuple):
 
     def verdict(self, failed: Bool[Array, "*segments"], *b: Array) -> Int[Array, "*segments"]:
         """The status, given whether a pivot has failed, and the right-hand side if there is one."""
-        parts, zero = constant(self.parts), jnp.zeros((), self.working)
-        at_zero = Model.of([(part.terms, zero) for part in parts], jnp.array(False))
-        bad = ~jnp.isfinite(jnp.stack(jax.tree.leaves(at_zero))).all()
+        parts, zero = constant(self.parts), jnp.zeros(1, self.working)
+        at_zero = Model.of([(part.terms, zero) for part in parts], jnp.zeros(1, bool))
+        bad = non_finite(*at_zero.coefficients, *at_zero.weights)
         for values in (*(part.times for part in parts), self.given_noise, *b):
             bad |= non_finite_in(self.rows, values)
         differ = any_in(self.rows, jnp.array(False))
@@ -174,7 +171,7 @@ def _values(model: Model, steps: Step, lanes: Lanes, rows: Ragged | None) -> Any
     # Whole numbers add up exactly, which in float32 keeps the digits beside many vast noises.
     parts = [jnp.round(logs), logs - jnp.round(logs)] if logs.dtype == jnp.float32 else [logs]
     logdet = functools.reduce(jnp.add, (_total(part, lanes, rows)[..., 0] for part in parts))
-    rounding = 2 * pivot_rounding(model) * _total(weight, lanes, rows)[..., 0]
+    rounding = 2 * _total(pivot_rounding(model) * weight, lanes, rows)[..., 0]
     return forms, logdet, failed_pivots(model, steps, lanes, rows), rounding
 
 
@@ -190,13 +187,17 @@ def _likelihood_jvp(primals: Any, tangents: Any) -> Any:
     (series, lanes, rows), change = primals, tangents[0]
     steps, returns = run_filter(series)
     back = run_back(series, steps, returns)
-    changes = (*change.model.coefficients, *change.model.weights, change.noise)
+    steps_of = lambda c: c if c is None else c.reshape(len(c), -1, 1, c.shape[-1])
+    weights = (
+        c if c is None or not c.ndim else c.reshape(1, -1, 1, 1) for c in change.model.weights
+    )
+    changes = (*map(steps_of, change.model.coefficients), *weights, steps_of(change.noise))
     added = functools.partial(_total, lanes=lanes, rows=rows)
 
     def along(slopes: list[Array]) -> Array:
         pairs = [(s, c) for s, c in zip(slopes, changes, strict=True) if c is not None]
-        each = [s * c[:, None, None] for s, c in pairs if c.ndim]
-        whole = added(functools.reduce(jnp.add, each) if each else jnp.zeros_like(slopes[0]))
+        each = [(s * c).sum(axis=1, keepdims=True) for s, c in pairs if c.ndim]
+        whole = added(functools.reduce(jnp.add, each) if each else jnp.zeros_like(slopes[-1]))
         return sum((added(s) * c for s, c in pairs if not c.ndim), whole)
 
     d_forms = along([*back.of_forms, -(back.x**2)])
