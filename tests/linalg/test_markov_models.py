@@ -169,7 +169,7 @@ def test_awkward_states_in_float32():
         sizes = np.sqrt(np.where(np.diag(stationary) > 0, np.diag(stationary), 1))
         direction = np.outer(sizes, sizes) * [[1, 0.3], [-0.1, 0.5]]
         expected = slope(at, stationary, direction, 1e-7)
-        np.testing.assert_allclose(np.sum(gradient * direction), expected, rtol=2e-3)
+        np.testing.assert_allclose(np.sum(np.asarray(gradient) * direction), expected, rtol=2e-3)
 
 
 @pytest.mark.full
