@@ -10,12 +10,14 @@ A small matrix has its lanes last, as `(rows, columns, lanes)`, and a step axis 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+
+from structops._core.folds import any_true, running_sum
 
 _MOST_LANES = 504  # More would leave the cache. A power of two would crowd a few of its sets.
 
@@ -49,14 +51,14 @@ class Lanes(eqx.Module):
 
         def merge() -> tuple[Array, Array]:
             at = jnp.searchsorted(times[:seam], times[seam:], side="right").astype(jnp.int32)
-            passed = jnp.zeros(seam, jnp.int32).at[at].add(1, mode="drop").cumsum(dtype=jnp.int32)
-            rank = jnp.concatenate([index[:seam] + passed, index[:-seam] + at])
+            passed = jnp.zeros(seam, jnp.int32).at[at].add(1, mode="drop")
+            rank = jnp.concatenate([index[:seam] + running_sum(passed), index[:-seam] + at])
             return jnp.zeros_like(rank).at[rank].set(index, unique_indices=True), rank
 
         if segments is None and 0 < seam < len(times):
-            order, rank = jax.lax.cond((rising | (index[1:] == seam)).all(), merge, sort)
+            order, rank = jax.lax.cond(any_true(~rising & (index[1:] != seam)), sort, merge)
         else:
-            order, rank = jax.lax.cond(rising.all(), lambda: (index, index), sort)
+            order, rank = jax.lax.cond(any_true(~rising), sort, lambda: (index, index))
         return Lanes(order, rank, segments)
 
     @property
@@ -119,6 +121,7 @@ def flip(a: Small) -> Small:
     return a.swapaxes(0, 1)
 
 
+@functools.partial(jax.jit, inline=True)  # So that it is traced once for each shape.
 def dot(a: Small, b: Small) -> Small:
     """The product in each lane, written out so that it is one loop over lanes."""
     terms = (a[:, j : j + 1] * b[j : j + 1] for j in range(len(b)))
@@ -128,6 +131,55 @@ def dot(a: Small, b: Small) -> Small:
 def kept(a: Small) -> Small:
     """`a`, computed once. XLA would compute it anew for each reader, unless it is a quotient."""
     return a / jax.lax.optimization_barrier(jnp.ones((), a.dtype))
+
+
+class Blocks(NamedTuple):
+    """A matrix with blocks of one size on its diagonal, which are stored one below another."""
+
+    values: Float[Array, "d size lanes"]
+
+    @property
+    def _each(self) -> Float[Array, "count size size lanes"]:
+        d, size, lanes = self.values.shape
+        return self.values.reshape(d // size, size, size, lanes)
+
+    def left_of(self, x: Small, flipped: bool = False) -> Small:
+        """This matrix, or its transpose, times `x`."""
+        if len(self._each) == 1:
+            return dot(flip(self.values) if flipped else self.values, x)
+        a = self._each.swapaxes(1, 2) if flipped else self._each
+        b = x.reshape(*a.shape[:2], *x.shape[1:])
+        terms = (a[:, :, j, None] * b[:, None, j] for j in range(a.shape[1]))
+        return functools.reduce(jnp.add, terms).reshape(x.shape)
+
+    def right_of(self, x: Small, flipped: bool = False) -> Small:
+        """`x` times this matrix, or its transpose."""
+        if len(self._each) == 1:
+            return dot(x, flip(self.values) if flipped else self.values)
+        a = self._each.swapaxes(1, 2) if flipped else self._each
+        b = x.reshape(len(x), *a.shape[:2], x.shape[2])
+        terms = (b[:, :, j, None] * a[None, :, j] for j in range(a.shape[1]))
+        return functools.reduce(jnp.add, terms).reshape(x.shape)
+
+
+class Packed(eqx.Module):
+    """Some small matrices in one array. XLA compiles a kernel for each array that a loop stores."""
+
+    values: Float[Array, "*steps rows lanes"]
+    tree: Any = eqx.field(static=True)
+    shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(matrices: Any) -> "Packed":
+        leaves, tree = jax.tree.flatten(matrices)
+        rows = [a.reshape(len(a) * a.shape[1], a.shape[2]) for a in leaves]
+        return Packed(jnp.concatenate(rows), tree, tuple(a.shape[:2] for a in leaves))
+
+    def open(self) -> Any:
+        *steps, _, lanes = self.values.shape
+        parts = jax.lax.split(self.values, list(map(math.prod, self.shapes)), len(steps))
+        pairs = zip(parts, self.shapes, strict=True)
+        return self.tree.unflatten([a.reshape(*steps, *shape, lanes) for a, shape in pairs])
 
 
 def identity(size: int, dtype: Any) -> Small:
@@ -173,10 +225,16 @@ def recur(
     def compose(so_far: Any, point: Any) -> tuple[Any, None]:
         moves = move(point[0])[:2]
         left, right = jax.tree.map(lambda a, b: b + dot(a, b), moves, so_far[:2])
-        return (left, left if moves[1] is moves[0] else right, advance(so_far[2], point)[0]), None
+        right, cut = left if moves[1] is moves[0] else right, so_far[3]
+        return (
+            left,
+            right,
+            advance(so_far[2], point)[0],
+            cut if cut is None else cut | point[1],
+        ), None
 
     def join(z: Small, lane: Any) -> tuple[Small, Small]:
-        (left, right, added), cut = lane
+        left, right, added, cut = lane
         return unless(cut, dot(left, z if right is None else dot(z, flip(right)))) + added, z
 
     def over_points(step: Any, start: Any) -> Any:
@@ -185,9 +243,9 @@ def recur(
 
     *sides, added = jax.eval_shape(lambda: move(jax.tree.map(lambda a: a[0], inputs)))
     ones = jax.tree.map(lambda a: jnp.broadcast_to(identity(len(a), a.dtype), a.shape), sides)
-    zero, cuts = jnp.zeros(added.shape, added.dtype), None if edges is None else edges.any(axis=0)
-    whole, _ = over_points(compose, (*ones, zero))
-    _, starts = jax.lax.scan(join, zero[..., :1], by_lane((whole, cuts)), reverse=reverse)
+    zero, cuts = jnp.zeros(added.shape, added.dtype), None if edges is None else edges[0]
+    whole, _ = over_points(compose, (*ones, zero, cuts))
+    _, starts = jax.lax.scan(join, zero[..., :1], by_lane(whole), reverse=reverse)
     return over_points(advance, abreast(starts))[1]
 
 

@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from structops.kernels._markov.lanes import Small, identity, kept
+from structops.kernels._markov.lanes import Blocks, Small, identity, kept
 from structops.kernels._markov.protocol import Kind, eliminated
 from structops.kernels._markov.terms import Term, state_size, time_of
 
@@ -148,12 +148,28 @@ class Model(eqx.Module):
     @property
     def change(self) -> Float[Array, "d d lanes"]:
         """`A - I`, at one step."""
+        return self._change(self.size)
+
+    @property
+    def blocks(self) -> Blocks:
+        """The same by the smallest blocks that hold it, whose products take less work."""
+        d, blocks = self.size, self.form.blocks
+        ends = {end for block in blocks for end in range(block.stop, block.start, -block.size)}
+        cuts = (size for size in range(1, d + 1) if ends >= {*range(size, d + size, size)})
+        return Blocks(self._change(next(cuts)))
+
+    def _change(self, size: int) -> Float[Array, "d size lanes"]:
+        def on_diagonal(block: Any, start: int) -> Any:
+            whole, xp = self._placed(block, start), np if isinstance(block, np.ndarray) else jnp
+            return xp.concatenate(
+                [whole[i : i + size, i : i + size] for i in range(0, len(whole), size)]
+            )
 
         def term(piece: Piece, c: Array) -> Small:
             pattern = piece.pattern[..., None].astype(c.dtype)
             if piece.order == 1:
-                return self._placed(pattern, piece.start) * c[None, None]
-            return self._placed(_kron(pattern, c), piece.start)
+                return on_diagonal(pattern, piece.start) * c[None, None]
+            return on_diagonal(_kron(pattern, c), piece.start)
 
         return kept(functools.reduce(jnp.add, map(term, self.form.pieces, self.coefficients)))
 

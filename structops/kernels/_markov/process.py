@@ -1,5 +1,6 @@
 """Kernels on times, as a model in lanes; and their products."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -154,6 +155,10 @@ def matmul(
 
 
 def _product(model: Model, lanes: Lanes, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
+    return linearly(functools.partial(multiplied, model, lanes), v)
+
+
+def multiplied(model: Model, lanes: Lanes, v: Float[Array, "n c"]) -> Float[Array, "n c"]:
     """The triangle that has the diagonal by a pass forward, and the other by a pass back."""
     source = lambda at: dot(model.prior, at.observed)
 
@@ -170,9 +175,6 @@ def _product(model: Model, lanes: Lanes, v: Float[Array, "n c"]) -> Float[Array,
         change, own = flip(at.change), source(at)
         return change, None, (own + dot(change, own)) * point[1]
 
-    def both(v: Array) -> Array:
-        inputs = model.points, lanes.spread(v)
-        later = recur(back, lambda p, z: model.at(p[0]).observe(z), inputs, lanes, reverse=True)
-        return lanes.collect(recur(forward, earlier, inputs, lanes) + later)
-
-    return linearly(both, v)
+    inputs = model.points, lanes.spread(v)
+    later = recur(back, lambda p, z: model.at(p[0]).observe(z), inputs, lanes, reverse=True)
+    return lanes.collect(recur(forward, earlier, inputs, lanes) + later)

@@ -73,7 +73,8 @@ def _forms(
 ) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
     """The form at each point, and whether its pivot has failed."""
     model, other = model_of(parts, lanes), model_of([second], lanes)
-    steps, _ = run_filter(series_of(model, lanes, noise, jnp.zeros((len(noise), 0), noise.dtype)))
+    series = series_of(model, lanes, noise, jnp.zeros((len(noise), 0), noise.dtype))
+    steps = run_filter(series, "gain")[0].open()
     weights = precision(steps.pivot, least_pivot(model))
     moves = model.points, other.points
     marks = lambda point: other.at(point[0][1]).observed

@@ -1,6 +1,5 @@
 """The Kalman filter as a factor, for one series or for the segments of many."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -27,7 +26,6 @@ from structops.linalg._structures.series.latent import latent
 from structops.linalg._structures.series.series import Timeline
 from structops.operators._base import Operator
 from structops.operators._composites.scaled import unscaled
-from structops.operators._composites.sum import split_diagonal, total
 from structops.operators._matrices.kernel import Kernel
 from structops.operators._ragged.blocks import RaggedBlocks
 from structops.operators._recognition.series import total_state
@@ -99,13 +97,11 @@ class FilterFactor(Guarded):
 
         The noise stays out of that rounding, since one vast entry would excuse any residual.
         """
-        op, norm = self.op, functools.partial(norm_in, self.layout)
-        ragged = isinstance(op, RaggedBlocks)
-        bare = op.replace(shift=None) if ragged else total(split_diagonal(op)[0])  # type: ignore[attr-defined]
         sides = jnp.column_stack([jnp.ones(len(b), b.dtype), probe(len(b), b.dtype)])
         sides = jax.lax.optimization_barrier(sides)  # XLA is slow to compute with constants.
-        gains, product = jnp.split(bare._matmul(jnp.hstack([sides, finite(x)])), [2], axis=1)
-        rounding = explained(norm(gains, sides).max(axis=-1, keepdims=True), norm(x, b))
+        gains, product = jnp.split(self.line.product(jnp.hstack([sides, finite(x)])), [2], axis=1)
+        sizes = norm_in(self.layout, jnp.hstack([gains, x]), jnp.hstack([sides, b]))
+        rounding = explained(sizes[..., :2].max(axis=-1, keepdims=True), sizes[..., 2:])
         allowed = jnp.maximum(Tolerance.of(None, b.dtype).limit, rounding)
         return Residual(b - product - self.line.given_noise.reshape(-1, 1) * x, allowed)
 

@@ -14,7 +14,7 @@ from structops._core.derivatives import positive_part
 from structops.kernels._markov.lanes import Lanes
 from structops.kernels._markov.model import Model
 from structops.kernels._markov.process import finite, with_model
-from structops.linalg._numerics.kalman import least_pivot, run_back, run_filter
+from structops.linalg._numerics.kalman import least_pivot, smoothed
 from structops.linalg._protocol.report import Status
 from structops.linalg._protocol.segments import any_in
 from structops.linalg._structures.series.cross import with_columns
@@ -42,7 +42,6 @@ def latent(line: Timeline, cross: Any, y: Float[Array, "n k"] | None = None) -> 
 @jax.jit
 def _smooth(model: Model, lanes: Lanes, noise: Array, y: Array) -> tuple[Array, Array, Array]:
     series = series_of(model, lanes, noise, y)
-    steps, returns = run_filter(series)
-    back = run_back(series, steps, returns, careful=True)
-    failed = (~(steps.pivot > least_pivot(model))).astype(model.dtype)
+    pivots, back = smoothed(series)
+    failed = (~(pivots > least_pivot(model))).astype(model.dtype)
     return lanes.collect(back.mean), lanes.collect(back.variance)[:, 0], lanes.collect(failed)[:, 0]

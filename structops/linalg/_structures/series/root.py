@@ -66,10 +66,10 @@ def filter_root(line: Timeline) -> tuple[FilterRoot, Int[Array, ""]]:
     """The root of one series' matrix, with its status."""
     lanes, nothing = line.lanes, jnp.zeros((line.size, 0), line.working)
     model = model_of(line.parts, lanes)
-    steps, _ = run_filter(series_of(model, lanes, line.noise, nothing))
+    steps = run_filter(series_of(model, lanes, line.noise, nothing), "gain")[0].open()
     usable = lanes.real[:, None, None] & (steps.pivot > 0)
     root = FilterRoot(model, lanes, steps.gain, jnp.sqrt(jnp.where(usable, steps.pivot, 1)))
-    return root, line.verdict(failed_pivots(model, steps, lanes, None) > 0)
+    return root, line.verdict(failed_pivots(model, steps.pivot, lanes, None))
 
 
 class FilterRootFactor(Guarded):

@@ -12,18 +12,19 @@ from jaxtyping import Array, Bool, Float, Int
 from structops import ragged
 from structops._core.arrays import full_precision
 from structops._core.derivatives import constant
-from structops.kernels._markov.lanes import Lanes
+from structops._core.folds import any_true
+from structops.kernels._markov.lanes import Lanes, Packed
 from structops.kernels._markov.model import Model
-from structops.kernels._markov.process import finite, model_of, with_model
+from structops.kernels._markov.process import finite, model_of, multiplied, with_model
 from structops.kernels._markov.terms import Part, times_in
 from structops.linalg._numerics.kalman import (
     Series,
-    Step,
     least_pivot,
     pivot_rounding,
     precision,
-    run_back,
     run_filter,
+    slopes,
+    smoothed,
 )
 from structops.linalg._numerics.norms import non_finite
 from structops.linalg._protocol.report import Report, Status, first_failure
@@ -96,7 +97,7 @@ class Timeline(NamedTuple):
         """The status, given whether a pivot has failed, and the right-hand side if there is one."""
         parts, zero = constant(self.parts), jnp.zeros(1, self.working)
         at_zero = Model.of([(part.terms, zero) for part in parts], jnp.zeros(1, bool))
-        bad = non_finite(*at_zero.coefficients, *at_zero.weights)
+        bad = non_finite(jnp.hstack([a.ravel() for a in (*at_zero.coefficients, *at_zero.weights)]))
         for values in (*(part.times for part in parts), self.given_noise, *b):
             bad |= non_finite_in(self.rows, values)
         differ = any_in(self.rows, jnp.array(False))
@@ -122,14 +123,19 @@ class Timeline(NamedTuple):
         x, _, failures, doubt = _smooth(model, self.lanes, self.noise, finite(b), self.rows)
         # A derivative's solve has no report, so what is not finite must show in its result.
         x = jnp.where(jnp.isfinite(b), x, b)
-        status = self.verdict(failures > 0, b)
+        status = self.verdict(failures, b)
         return x, jnp.where(doubt & (status == 0), DOUBTFUL, status)
+
+    def product(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """The product of the kernels alone, on constants."""
+        found = multiplied(model_of(self.parts, self.lanes), self.lanes, x)
+        return found if self.rows is None else jnp.where(self.rows.slot_mask[:, None], found, 0)
 
     def inverse_diagonal(self) -> tuple[Float[Array, " n"], Report]:
         given = self.noise, jnp.zeros((self.size, 0), self.working), self.rows
         _, diagonal, failures, _ = with_model(_smooth, self.parts, self.lanes, *given)
         diagonal = diagonal if self.rows is None else jnp.where(self.rows.slot_mask, diagonal, 0)
-        return diagonal, Report.exact(self.verdict(failures > 0), self.working)
+        return diagonal, Report.exact(self.verdict(failures), self.working)
 
 
 def series_of(model: Model, lanes: Lanes, noise: Array, y: Float[Array, "n k"]) -> Series:
@@ -142,19 +148,19 @@ def _total(values: Float[Array, "steps 1 k lanes"], lanes: Lanes, rows: Ragged |
     return ragged.sum(rows._replace(values=lanes.collect(values)))
 
 
-def failed_pivots(model: Model, steps: Step, lanes: Lanes, rows: Ragged | None) -> Array:
-    failed = ~(steps.pivot > least_pivot(model))
-    return _total(failed.astype(model.dtype), lanes, rows)[..., 0]
+def failed_pivots(model: Model, pivots: Array, lanes: Lanes, rows: Ragged | None) -> Array:
+    """Whether any pivot has failed."""
+    failed = ~(pivots > least_pivot(model))
+    return any_true(failed) if rows is None else any_in(rows, lanes.collect(failed)[:, 0])
 
 
 @jax.jit
 def _smooth(model: Model, lanes: Lanes, noise: Array, y: Array, rows: Ragged | None) -> Any:
-    """The solution, the inverse's diagonal, how many pivots failed, and whether any is in doubt."""
+    """The solution, the inverse's diagonal, and whether any pivot has failed or is in doubt."""
     series = series_of(model, lanes, noise, y)
-    steps, returns = run_filter(series)
-    x, diagonal, *_ = run_back(series, steps, returns, careful=True)
-    doubt = ~jnp.all(steps.pivot > _DOUBTFUL_PIVOTS * least_pivot(model))
-    failures = failed_pivots(model, steps, lanes, rows)
+    pivots, (x, diagonal, *_) = smoothed(series)
+    doubt = any_true(~(pivots > _DOUBTFUL_PIVOTS * least_pivot(model)))
+    failures = failed_pivots(model, pivots, lanes, rows)
     return lanes.collect(x), lanes.collect(diagonal)[:, 0], failures, doubt
 
 
@@ -164,20 +170,31 @@ def _sums(model: Model, lanes: Lanes, noise: Array, y: Array, rows: Ragged | Non
     return _likelihood(series_of(model, lanes, noise, y), lanes, rows)
 
 
-def _values(model: Model, steps: Step, lanes: Lanes, rows: Ragged | None) -> Any:
-    weight = precision(steps.pivot, least_pivot(model))
-    logs = jnp.log(jnp.where(weight > 0, steps.pivot, 1))
-    forms = _total(steps.innovation**2 * weight, lanes, rows)
+def _shares(model: Model, steps: Packed, more: list[Array]) -> Array:
+    """What points add to the forms; the logdet, in two parts; the failures; its error; and more."""
+    (pivot, innovation, *_), least = steps.open(), least_pivot(model)
+    weight = precision(pivot, least)
+    logs = jnp.log(jnp.where(weight > 0, pivot, 1))
     # Whole numbers add up exactly, which in float32 keeps the digits beside many vast noises.
-    parts = [jnp.round(logs), logs - jnp.round(logs)] if logs.dtype == jnp.float32 else [logs]
-    logdet = functools.reduce(jnp.add, (_total(part, lanes, rows)[..., 0] for part in parts))
-    rounding = 2 * _total(pivot_rounding(model) * weight, lanes, rows)[..., 0]
-    return forms, logdet, failed_pivots(model, steps, lanes, rows), rounding
+    whole, failed = jnp.round(logs), (~(pivot > least)).astype(model.dtype)
+    parts = innovation**2 * weight, whole, logs - whole, failed, 2 * pivot_rounding(model) * weight
+    return jnp.concatenate([*parts, *more], axis=-2)
+
+
+def _values(
+    model: Model, steps: Packed, lanes: Lanes, rows: Ragged | None, more: list[Array]
+) -> Any:
+    """What `_sums` gives, and the totals of some `more`. One sum compiles sooner than several."""
+    shares = _shares(model, steps, more)
+    totals, widths = _total(shares, lanes, rows), [a.shape[2] for a in more]
+    sizes = [shares.shape[2] - 4 - sum(widths), 4, *widths]
+    forms, own, *others = jax.lax.split(totals, sizes, axis=totals.ndim - 1)
+    return (forms, own[..., 0] + own[..., 1], own[..., 2], own[..., 3]), others
 
 
 @eqx.filter_custom_jvp
 def _likelihood(series: Series, lanes: Lanes, rows: Ragged | None) -> Any:
-    return _values(series.model, run_filter(series)[0], lanes, rows)
+    return _values(series.model, run_filter(series, "innovation")[0], lanes, rows, [])[0]
 
 
 @_likelihood.def_jvp
@@ -185,24 +202,29 @@ def _likelihood(series: Series, lanes: Lanes, rows: Ragged | None) -> Any:
 def _likelihood_jvp(primals: Any, tangents: Any) -> Any:
     """One pass back gives the whole gradient, and nothing is differentiated through a loop."""
     (series, lanes, rows), change = primals, tangents[0]
-    steps, returns = run_filter(series)
-    back = run_back(series, steps, returns)
-    steps_of = lambda c: c if c is None else c.reshape(len(c), -1, 1, c.shape[-1])
-    weights = (
-        c if c is None or not c.ndim else c.reshape(1, -1, 1, 1) for c in change.model.weights
-    )
-    changes = (*map(steps_of, change.model.coefficients), *weights, steps_of(change.noise))
-    added = functools.partial(_total, lanes=lanes, rows=rows)
+    steps, back = slopes(series)
+    changes = (*change.model.coefficients, *change.model.weights, change.noise)
+    sides = (*back.of_forms, -(back.x**2)), (*back.of_logdet, back.diagonal)
+    moving = [each for each in zip(changes, *sides, strict=True) if each[0] is not None]
+    # A weight is the same at every point, so its slopes are added up with the values.
+    count = sum(c is not None for c in change.model.coefficients)
+    shared = moving[count : len(moving) - (change.noise is not None)]
+    flat = [
+        s.reshape(len(s), 1, s.shape[1] * s.shape[2], s.shape[3]) for _, *two in shared for s in two
+    ]
+    values, totals = _values(series.model, steps, lanes, rows, flat)
 
-    def along(slopes: list[Array]) -> Array:
-        pairs = [(s, c) for s, c in zip(slopes, changes, strict=True) if c is not None]
-        each = [(s * c).sum(axis=1, keepdims=True) for s, c in pairs if c.ndim]
-        whole = added(functools.reduce(jnp.add, each) if each else jnp.zeros_like(slopes[-1]))
-        return sum((added(s) * c for s, c in pairs if not c.ndim), whole)
+    def along(side: int, first: list[Array]) -> Array:
+        own = [each for each in moving if all(each is not other for other in shared)]
+        each = [
+            (s[side] * c.reshape(len(c), -1, 1, c.shape[-1])).sum(1, keepdims=True) for c, *s in own
+        ]
+        each = first + each or [jnp.zeros_like(sides[side][-1])]
+        whole = _total(functools.reduce(jnp.add, each), lanes, rows)
+        for (c, *_), total in zip(shared, totals[side::2], strict=True):
+            whole += c.ravel() @ total.reshape(*total.shape[:-1], c.size, whole.shape[-1])
+        return whole
 
-    d_forms = along([*back.of_forms, -(back.x**2)])
-    if change.y is not None:
-        d_forms += added(2 * back.x * change.y)
-    d_logdet = along([*back.of_logdet, back.diagonal])[..., 0]
-    zero = jnp.zeros_like(d_logdet)
-    return _values(series.model, steps, lanes, rows), (d_forms, d_logdet, zero, zero)
+    d_forms, d_logdet = along(0, [] if change.y is None else [2 * back.x * change.y]), along(1, [])
+    zero = jnp.zeros_like(d_logdet[..., 0])
+    return values, (d_forms, d_logdet[..., 0], zero, zero)
