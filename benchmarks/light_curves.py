@@ -2,14 +2,13 @@
 
 Usage: python benchmarks/light_curves.py [n]
 
-The bands share a Matérn-3/2 kernel in time, and have a full matrix of covariances. tinygp takes
-that as a sum of three kernels of rank one, by the wrapper that its manual gives for many bands.
+The bands share a Matérn-3/2 kernel in time, and have a matrix of covariances. tinygp takes
+that as a sum of kernels of rank one, by the wrapper that its manual gives for many bands.
 """
 
 import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import tinygp
 from _timing import compiled, seconds

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 from structops._core.arrays import as_float, promoted, usual_promotion
 from structops._core.flax import is_variable, register_with_flax, unboxed
 from structops._core.narrowing import check_narrowing, is_table, to_numpy
-from structops.kernels._choice import Step, as_step, choose, numbered
+from structops.kernels._choice import Step, as_call, as_step, choose, numbered
 
 # Whatever reads a kernel recurses, so a deeper sum or product is balanced, or at last refused.
 _UNBALANCED, _MAX_DEPTH = 32, 64
@@ -259,6 +259,9 @@ class On(Covariance):
 
     def __call__(self, x: Any, y: Any) -> Float[Array, ""]:
         return self.kernel(choose(x, self.where), choose(y, self.where))
+
+    def _inline(self) -> str:
+        return repr(self.kernel) + "".join(map(as_call, self.where[::-1]))
 
     def _prepared(self, x: Any, y: Any) -> "On":
         def chosen(point: Any) -> jax.ShapeDtypeStruct:

@@ -43,7 +43,7 @@ def choose(x: Any, where: Sequence[Step], rank: int = 0, dtype: Any = None) -> A
 
 def _fields(x: Mapping[Any, Any], step: Step, rank: int, dtype: Any) -> Any:
     if any(key not in x for key in keys_of(step)):
-        raise ValueError(f"{_call(step)} must name fields of the points, which are {list(x)}.")
+        raise ValueError(f"k{as_call(step)} must name fields of the points, which are {list(x)}.")
     if not isinstance(step, tuple):
         return x[step]
     xp: Any = jnp if any(isinstance(x[key], jax.Array) for key in step) else np
@@ -57,22 +57,22 @@ def _features(x: Any, step: Step, rank: int) -> Any:
     x = x if isinstance(x, jax.Array) else np.asarray(x)
     if x.ndim > rank + 1:
         raise ValueError(
-            f"{_call(step)} takes points of shape () or (d,), but got {x.shape[rank:]}. For a "
+            f"k{as_call(step)} takes points of shape () or (d,), but got {x.shape[rank:]}. For a "
             "matrix of many points, use so.Kernel(k, x, y)."
         )
     x, keys = flattened(x, rank), keys_of(step)
     if isinstance(keys[0], str):
         raise TypeError(
-            f"{_call(step)} needs points with that name, in a dict or a DataFrame, but got an "
+            f"k{as_call(step)} needs points with that name, in a dict or a DataFrame, but got an "
             "array. Choose its features by index, as in k.on([0, 2])."
         )
     if not all(-x.shape[-1] <= int(key) < x.shape[-1] for key in keys):
-        raise ValueError(f"{_call(step)} is out of range for points of {x.shape[-1]} features.")
+        raise ValueError(f"k{as_call(step)} is out of range for points of {x.shape[-1]} features.")
     return x[..., np.array(step) % x.shape[-1] if isinstance(step, tuple) else step]
 
 
-def _call(step: Step) -> str:
-    return f"k.on({list(step) if isinstance(step, tuple) else step!r})"
+def as_call(step: Step) -> str:
+    return f".on({list(step) if isinstance(step, tuple) else step!r})"
 
 
 def flattened(x: Any, rank: int) -> Any:

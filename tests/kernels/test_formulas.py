@@ -31,6 +31,7 @@ def oscillator(x, y):
 SCALES = np.array([0.5, 2.0])
 FORMULAS = {
     "RBF": ((SCALES, 0.7), lambda x, y: 0.7 * np.exp(-(cdist(x / SCALES, y / SCALES) ** 2) / 2)),
+    "Matern": ((0.8, SCALES, 0.7), matern(0.8)),
     "Matern12": ((SCALES, 0.7), matern(0.5)),
     "Matern32": ((SCALES, 0.7), matern(1.5)),
     "Matern52": ((SCALES, 0.7), matern(2.5)),
@@ -44,6 +45,11 @@ FORMULAS = {
     "Constant": ((0.7,), lambda x, y: np.full((len(x), len(y)), 0.7)),
     "Cosine": ((3, 0.7), lambda x, y: 0.7 * np.cos(2 * np.pi * (x[:, None] - y).sum(2) / 3)),
     "Oscillator": ((3, 2, 0.7), oscillator),
+    "Coregion": ((np.eye(3) + 0.5,), lambda x, y: (x == y.T) + 0.5),
+    "StateSpace": (
+        (lambda gap: jnp.exp(-gap) * jnp.eye(1), [[0.7]], [2.0]),
+        lambda x, y: 2.8 * np.exp(-cdist(x, y)),
+    ),
 }
 
 
@@ -51,8 +57,10 @@ FORMULAS = {
 def test_formula(name, x64, rng):
     arguments, formula = FORMULAS[name]
     k = getattr(kernels, name)(*arguments)
-    d = 1 if name == "Oscillator" else 2
+    d = 1 if name in ("Oscillator", "Coregion", "StateSpace") else 2
     x, y = rng.normal(size=(6, d)), rng.normal(size=(10, d))
+    if name == "Coregion":
+        x, y = x.round() % 3, y.round() % 3
     matrix, entry = jax.jit(lambda k: (so.Kernel(k, x, y).to_dense(), k(x[1], y[2])))(k)
     np.testing.assert_allclose(matrix, formula(x, y), rtol=1e-12)
     np.testing.assert_allclose(entry, formula(x, y)[1, 2], rtol=1e-12)
@@ -102,6 +110,9 @@ def test_leaf_order():
         "Constant": "variance",
         "Cosine": "period variance",
         "Oscillator": "period quality variance",
+        "Matern": "nu lengthscale variance",
+        "Coregion": "matrix",
+        "StateSpace": "transition stationary observe",
     }
     leaves = jax.tree.leaves(1 * kernels.RBF(2, 3) + kernels.Polynomial(9, 4, 5))
     assert leaves == [1, 2, 3, 4, 5]

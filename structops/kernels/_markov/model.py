@@ -186,14 +186,18 @@ class Model(eqx.Module):
         """`H` at one step. Without tasks it is a NumPy array, so that its zeros are known."""
         rows = np.arange(self.size)[:, None, None]
         marks = (rows == row if at is None else (rows == row) & at for row, at in self._seen())
-        return functools.reduce(lambda a, b: a | b, marks).astype(self.dtype)
+        marked, one = functools.reduce(lambda a, b: a | b, marks), self.dtype.type(1)
+        return marked * one if isinstance(marked, np.ndarray) else kept(jnp.where(marked, one, 0))
 
     def observe(self, state: Float[Array, "d k lanes"]) -> Float[Array, "1 k lanes"]:
         """`Hᵀ state`, at one step."""
         rows = ((state[row : row + 1], at) for row, at in self._seen())
-        return functools.reduce(
-            jnp.add, (a if at is None else jnp.where(at, a, 0) for a, at in rows)
-        )
+        each = (a if at is None else jnp.where(at, a, 0) for a, at in rows)
+        return self.once(functools.reduce(jnp.add, each))
+
+    def once(self, a: Any) -> Any:
+        """`a`, `kept` if there are tasks: a choice is too slow for each entry of a product."""
+        return a if all(tasks is None for tasks in self.tasks) else kept(a)
 
     @property
     def prior(self) -> Float[Array, "d d 1"]:

@@ -202,10 +202,10 @@ def smoothed(series: Series) -> tuple[Float[Array, "steps 1 1 lanes"], Smoothed]
     return steps.open().pivot, _run_back(series, steps, returns, careful=True)
 
 
-def slopes(series: Series) -> tuple[Packed, Slopes]:
+def slopes(series: Series) -> tuple[Step, Slopes]:
     """The filter's steps, and the derivatives of the likelihood."""
     steps, returns = run_filter(series, "innovation", "gain", "moved", "mean")
-    return steps, _run_back(series, steps, returns, careful=False).open()
+    return steps.open(), _run_back(series, steps, returns, careful=False).open()
 
 
 def _run_back(series: Series, steps: Packed, returns: Array, careful: bool) -> Any:
@@ -232,7 +232,7 @@ def _run_back(series: Series, steps: Packed, returns: Array, careful: bool) -> A
             left = kept(identity(len(h), model.dtype) - found.gain * flip(h))
             n = dot(flip(left), kept(dot(n, left))) + h * weight * flip(h)
         else:
-            n = n - column * flip(h) + h * (diagonal * flip(h) - row)
+            n = n - column * flip(h) + h * model.once(diagonal * flip(h) - row)
         n, r = kept(n), r + h * x
         half = kept(change.right_of(n))
         n_change = kept(half + change.left_of(n + half, flipped=True))

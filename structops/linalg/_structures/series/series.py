@@ -13,12 +13,13 @@ from structops import ragged
 from structops._core.arrays import full_precision
 from structops._core.derivatives import constant
 from structops._core.folds import any_true
-from structops.kernels._markov.lanes import Lanes, Packed
+from structops.kernels._markov.lanes import Lanes
 from structops.kernels._markov.model import Model
 from structops.kernels._markov.process import finite, model_of, multiplied, with_model
 from structops.kernels._markov.terms import Part, times_in
 from structops.linalg._numerics.kalman import (
     Series,
+    Step,
     least_pivot,
     pivot_rounding,
     precision,
@@ -166,35 +167,25 @@ def _smooth(model: Model, lanes: Lanes, noise: Array, y: Array, rows: Ragged | N
 
 @jax.jit
 def _sums(model: Model, lanes: Lanes, noise: Array, y: Array, rows: Ragged | None) -> Any:
-    """The quadratic forms, the log-determinant, how many pivots failed, and the logdet's error."""
+    """The quadratic forms, the log-determinant, 1 if a pivot failed, and the logdet's error."""
     return _likelihood(series_of(model, lanes, noise, y), lanes, rows)
 
 
-def _shares(model: Model, steps: Packed, more: list[Array]) -> Array:
-    """What points add to the forms; the logdet, in two parts; the failures; its error; and more."""
-    (pivot, innovation, *_), least = steps.open(), least_pivot(model)
-    weight = precision(pivot, least)
-    logs = jnp.log(jnp.where(weight > 0, pivot, 1))
+def _values(model: Model, steps: Step, lanes: Lanes, rows: Ragged | None) -> Any:
+    weight = precision(steps.pivot, least_pivot(model))
+    logs = jnp.log(jnp.where(weight > 0, steps.pivot, 1))
+    forms = _total(steps.innovation**2 * weight, lanes, rows)
     # Whole numbers add up exactly, which in float32 keeps the digits beside many vast noises.
-    whole, failed = jnp.round(logs), (~(pivot > least)).astype(model.dtype)
-    parts = innovation**2 * weight, whole, logs - whole, failed, 2 * pivot_rounding(model) * weight
-    return jnp.concatenate([*parts, *more], axis=-2)
-
-
-def _values(
-    model: Model, steps: Packed, lanes: Lanes, rows: Ragged | None, more: list[Array]
-) -> Any:
-    """What `_sums` gives, and the totals of some `more`. One sum compiles sooner than several."""
-    shares = _shares(model, steps, more)
-    totals, widths = _total(shares, lanes, rows), [a.shape[2] for a in more]
-    sizes = [shares.shape[2] - 4 - sum(widths), 4, *widths]
-    forms, own, *others = jax.lax.split(totals, sizes, axis=totals.ndim - 1)
-    return (forms, own[..., 0] + own[..., 1], own[..., 2], own[..., 3]), others
+    parts = [jnp.round(logs), logs - jnp.round(logs)] if logs.dtype == jnp.float32 else [logs]
+    logdet = functools.reduce(jnp.add, (_total(part, lanes, rows)[..., 0] for part in parts))
+    rounding = 2 * _total(pivot_rounding(model) * weight, lanes, rows)[..., 0]
+    failed = failed_pivots(model, steps.pivot, lanes, rows)
+    return forms, logdet, failed.astype(model.dtype), rounding
 
 
 @eqx.filter_custom_jvp
 def _likelihood(series: Series, lanes: Lanes, rows: Ragged | None) -> Any:
-    return _values(series.model, run_filter(series, "innovation")[0], lanes, rows, [])[0]
+    return _values(series.model, run_filter(series, "innovation")[0].open(), lanes, rows)
 
 
 @_likelihood.def_jvp
@@ -203,28 +194,25 @@ def _likelihood_jvp(primals: Any, tangents: Any) -> Any:
     """One pass back gives the whole gradient, and nothing is differentiated through a loop."""
     (series, lanes, rows), change = primals, tangents[0]
     steps, back = slopes(series)
-    changes = (*change.model.coefficients, *change.model.weights, change.noise)
-    sides = (*back.of_forms, -(back.x**2)), (*back.of_logdet, back.diagonal)
-    moving = [each for each in zip(changes, *sides, strict=True) if each[0] is not None]
-    # A weight is the same at every point, so its slopes are added up with the values.
-    count = sum(c is not None for c in change.model.coefficients)
-    shared = moving[count : len(moving) - (change.noise is not None)]
-    flat = [
-        s.reshape(len(s), 1, s.shape[1] * s.shape[2], s.shape[3]) for _, *two in shared for s in two
-    ]
-    values, totals = _values(series.model, steps, lanes, rows, flat)
+    added = functools.partial(_total, lanes=lanes, rows=rows)
 
-    def along(side: int, first: list[Array]) -> Array:
-        own = [each for each in moving if all(each is not other for other in shared)]
-        each = [
-            (s[side] * c.reshape(len(c), -1, 1, c.shape[-1])).sum(1, keepdims=True) for c, *s in own
-        ]
-        each = first + each or [jnp.zeros_like(sides[side][-1])]
-        whole = _total(functools.reduce(jnp.add, each), lanes, rows)
-        for (c, *_), total in zip(shared, totals[side::2], strict=True):
-            whole += c.ravel() @ total.reshape(*total.shape[:-1], c.size, whole.shape[-1])
+    def along(of_model: list[Array], of_noise: Array, *more: Array) -> Array:
+        count = len(change.model.coefficients)
+        pairs = zip(
+            (*of_model[:count], of_noise), (*change.model.coefficients, change.noise), strict=True
+        )
+        moved = lambda s, c: (s * c.reshape(*s.shape[:2], 1, s.shape[3])).sum(1, keepdims=True)
+        each = [*more, *(moved(s, c) for s, c in pairs if c is not None)]
+        whole = added(functools.reduce(jnp.add, each or [jnp.zeros_like(of_noise)]))
+        for s, c in zip(of_model[count:], change.model.weights, strict=True):
+            if c is not None:  # A weight is the same at every point.
+                totals = added(s.reshape(len(s), 1, s.shape[1] * s.shape[2], s.shape[3]))
+                totals = totals.reshape(*totals.shape[:-1], *s.shape[1:3])
+                whole += (totals * c.reshape(-1, 1)).sum(axis=-2)
         return whole
 
-    d_forms, d_logdet = along(0, [] if change.y is None else [2 * back.x * change.y]), along(1, [])
-    zero = jnp.zeros_like(d_logdet[..., 0])
-    return values, (d_forms, d_logdet[..., 0], zero, zero)
+    of_targets = [] if change.y is None else [2 * back.x * change.y]
+    d_forms = along(back.of_forms, -(back.x**2), *of_targets)
+    d_logdet = along(back.of_logdet, back.diagonal)[..., 0]
+    zero = jnp.zeros_like(d_logdet)
+    return _values(series.model, steps, lanes, rows), (d_forms, d_logdet, zero, zero)
