@@ -152,7 +152,7 @@ def _correlation(nu: Float[Array, ""], squared: Array) -> Array:
 
     w, root, decay = _variable(nu, large)
     first, *others = jnp.unstack(terms)
-    twice, (b, before) = 4 * w - 2, (others.pop(), 0)
+    twice, b, before = 4 * w - 2, others.pop(), jnp.zeros_like(first)
     for term in others[::-1]:  # Clenshaw's recurrence.
         b, before = term + twice * b - before, b
     return jnp.where(near, series, (first + twice / 2 * b - before) * root * decay)

@@ -42,7 +42,7 @@ class Coregion(Formula):
                 "is never itself a batch: for many values, build the operator under jax.vmap."
             )
 
-    def _faults(self, points: Array, used: Any) -> Iterator[tuple[Any, str]]:
+    def _faults(self, points: Any, used: Any) -> Iterator[tuple[Any, str]]:
         xp: Any = jnp if is_traced(self.matrix) else np
         matrix, size = xp.asarray(self.matrix), self.matrix.shape[-1]
         rounding = float(jnp.finfo(matrix.dtype).eps) ** 0.5 + 1e-5

@@ -125,7 +125,7 @@ class StateSpace(Markov):
         return self._of_differences(x[0][:, None] - y[0][None])
 
     @property
-    def _kind(self) -> Kind:
+    def _kind(self) -> Kind:  # type: ignore[override]
         return Kind.of("StateSpace", [np.eye(1)], order=self.observe.shape[-1])
 
     def _moves(self, gap: Array) -> list[Array]:

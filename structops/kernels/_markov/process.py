@@ -90,7 +90,8 @@ def _without_kinks(model: Model, parts: list[Part], lanes: Lanes) -> Model:
         move = jnp.where(lanes.fresh | (gaps[0] != 0), -1, -rise)
         own = model.coefficients, model.weights, model.kinds, model.tasks
         more = zip(own, (move, term.weight, kinds_of(term), term.tasks), strict=True)
-        model = Model(*((*old, new) for old, new in more), model.doubts)  # type: ignore[arg-type]
+        fields: list[Any] = [*((*old, new) for old, new in more), model.doubts]
+        model = Model(*fields)
     return model
 
 

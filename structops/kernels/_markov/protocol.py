@@ -46,6 +46,7 @@ class Markov(Formula):
     """
 
     _is_stationary: ClassVar[bool] = True
+    _kind: ClassVar[Kind]
 
     @abc.abstractmethod
     def _moves(self, gap: Float[Array, "*points"]) -> list[Array]:
@@ -69,11 +70,12 @@ def eliminated(a: Float[Array, "d d"]) -> tuple[Array, Float[Array, " d"], Array
     index, eye = jnp.arange(d), jnp.eye(d, dtype=a.dtype)
     a += 4 * d * jnp.finfo(a.dtype).eps * jnp.abs(a) * eye
 
-    def step(rows: Array, j: Array) -> tuple[Array, tuple[Array, Array]]:
+    def step(rows: Array, j: Array) -> Any:
         pivot, column = rows[j, j], jnp.where(index > j, rows[:, j], 0)
         pivot = jnp.where((pivot == 0) & (column != 0).any(), -jnp.abs(column).max(), pivot)
         column /= jnp.where(pivot == 0, 1, pivot)
         return rows - jnp.outer(column, rows[j]), (column, pivot)
 
-    rows, (columns, pivots) = jax.lax.scan(step, jnp.hstack([a, eye]), index)
-    return eye + columns.T, pivots, rows[:, d:]
+    found: Any
+    rows, found = jax.lax.scan(step, jnp.hstack([a, eye]), index)
+    return eye + found[0].T, found[1], rows[:, d:]

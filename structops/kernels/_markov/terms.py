@@ -84,10 +84,9 @@ class Part(NamedTuple):
         terms = []
         for own, theirs in itertools.zip_longest(self.terms, other.terms):
             if own.tasks is not None:
-                more = jnp.zeros(len(other.times), own.tasks.dtype)
-                own = own._replace(
-                    tasks=jnp.concatenate([own.tasks, more if theirs is None else theirs.tasks])
-                )
+                more: Any = jnp.zeros(len(other.times), own.tasks.dtype)
+                more = more if theirs is None else theirs.tasks
+                own = own._replace(tasks=jnp.concatenate([own.tasks, more]))
             terms.append(own)
         return Part(terms, jnp.concatenate([self.times, other.times]))
 

@@ -165,7 +165,8 @@ def _columns(a: Small, *sizes: int) -> Any:
 def run_filter(series: Series, *wanted: str) -> tuple[Packed, Array]:
     """Each point's `Step`, with its pivot and what else is `wanted`; and what a pass back needs."""
     model, (starts, returns) = series.model, _joined(series)
-    prior, others = model.prior, dict.fromkeys(set(Step._fields) - {"pivot", *wanted})
+    prior = model.prior
+    others: Any = dict.fromkeys(set(Step._fields) - {"pivot", *wanted})
 
     def step(state: Any, point: Any) -> tuple[Any, Packed]:
         state, found = _advance(model, prior, 1, state, point)
@@ -278,7 +279,7 @@ def _closing(series: Series, steps: Packed, backs: Any, seams: Small) -> tuple[A
         return lane[1] + dot(lane[0], r), r
 
     def step(r: Small, point: Any) -> tuple[Small, Any]:
-        own, fresh, found = *point[:2], point[2].open()
+        own, fresh, found = point[0], point[1], point[2].open()
         x = kept(-dot(flip(found.gain), r))
         r += model.at(own).observed * x
         earlier = unless(fresh, r + model.at(own).blocks.left_of(r, flipped=True))

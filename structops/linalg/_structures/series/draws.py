@@ -72,8 +72,8 @@ def _step_root(model: Model, fresh: Array) -> Small:
     rest = _ROUNDINGS * jnp.finfo(model.dtype).eps * size * identity(d, model.dtype)
     rest -= change + flip(change) + dot(change, flip(change))
     # A term that never decays is drawn once, at the first point.
-    decays = [any(kind.decays for kind in term) for term in model.kinds]
-    decays = np.repeat(decays, [block.stop - block.start for block in blocks])[:, None, None]
+    by_term = [any(kind.decays for kind in term) for term in model.kinds]
+    decays = np.repeat(by_term, [block.stop - block.start for block in blocks])[:, None, None]
     roots = [_root_of_tasks(w) if w.ndim else _root(w) for w in model.weights]
     return dot(model.spread(roots), _triangle(jnp.where(decays | fresh[None, None], rest, 0)))
 
