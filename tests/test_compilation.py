@@ -81,8 +81,15 @@ def factorised(op, y):
 
 def kernel_call(name):
     def call(s):
-        k = getattr(kernels, name)(variance=s.scale)
-        return k(s.y[0], s.y[1]), used(so.Kernel(k, s.y))
+        matrix, x = jnp.reshape(s.scale, (1, 1)), s.y * 0 if name == "Coregion" else s.y
+        arguments = {
+            "Matern": [s.scale],
+            "Coregion": [matrix],
+            "StateSpace": [lambda gap: jnp.exp(-gap * matrix), matrix, matrix[0]],
+        }
+        kind = getattr(kernels, name)
+        k = kind(*arguments[name]) if name in arguments else kind(variance=s.scale)
+        return k(x[0], x[1]), used(so.Kernel(k, x))
 
     return call
 

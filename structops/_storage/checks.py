@@ -29,7 +29,18 @@ from structops.ragged import Ragged
 Record = dict[str, Any]
 
 # The static fields that decide a matrix. The others are hints, bounds and settings.
-_STATIC = ("_by_output", "axis", "count", "degree", "kinds", "lower", "offsets", "ranges", "runs")
+_STATIC = (
+    "_by_output",
+    "axis",
+    "count",
+    "degree",
+    "kinds",
+    "lower",
+    "offsets",
+    "ranges",
+    "runs",
+    "where",
+)
 _REMEDY = "Build like as the saved pytree was built."
 
 

@@ -20,7 +20,7 @@ from structops._core.jaxprs import equations_within
 from structops._storage import parts
 from structops._storage.internals import Model
 from structops._storage.leaves import is_key
-from structops.kernels._base import Covariance
+from structops.kernels._base import Covariance, On, factors_of, opened
 from structops.operators import Function, Kernel, Operator
 from structops.operators._sharding.devices import with_mesh
 
@@ -46,10 +46,13 @@ def has_function(part: Any, is_nested: bool) -> bool:
     if isinstance(part, Model):
         return isinstance(part.mean, Hoisted)
     if isinstance(part, Kernel) or (isinstance(part, Covariance) and not is_nested):
-        inside = (x for _, x in parts.walk(part.k if isinstance(part, Kernel) else part))
-        is_own = lambda x: isinstance(x, Hoisted) or (callable(x) and not parts.is_built_in(x))
-        return any(map(is_own, inside))
+        return _is_own(part.k if isinstance(part, Kernel) else part)
     return False
+
+
+def _is_own(k: Any) -> bool:
+    is_own = lambda x: isinstance(x, Hoisted) or (callable(x) and not parts.is_built_in(x))
+    return any(is_own(x) for _, x in parts.walk(k))
 
 
 def measure(part: Any) -> tuple[np.ndarray, float]:
@@ -87,6 +90,9 @@ def difference(part: Any, saved: np.ndarray, saved_eps: float) -> tuple[float, f
 def _probes(part: Any) -> list[Probe]:
     on_host = lambda x: np.asarray(x) if isinstance(x, jax.Array) and not is_key(x) else x
     part = jax.tree.map(on_host, with_mesh(part, None))
+    if isinstance(part, Covariance) and any(isinstance(k, On) for k in factors_of(part)):
+        inner = (opened(k)[0] for k in factors_of(part))
+        return [next(_on_any_points(k)) for k in inner if _is_own(k)]
     if isinstance(part, Covariance):
         return [next(_on_any_points(part))]
     batch = part.batch if isinstance(part, Model) else part._mapped_shape

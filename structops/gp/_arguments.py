@@ -42,7 +42,9 @@ def as_model(k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solve
         check_direct(solver)
     values = split_ragged(x, "x")[1] if holds_ragged(x) else x
     # A function for the mean reads the points themselves, and so they keep their origin.
-    k, values, _, frame = admit(k, values, origin="fixed" if callable(mean) else "kept", used=mask)
+    k, values, _, frame = admit(
+        k, values, origin="fixed" if callable(mean) else "kept", used=mask, slots=[x]
+    )
     kernel = Kernel._of(k, values)
     rows = ragged_kernel(lambda _: kernel, x, None)._one.rows if holds_ragged(x) else None
     check_fixed(kernel.matrix_shape[:1], "x", "a Gaussian process")
@@ -319,7 +321,7 @@ def as_new(model: Model, new: Any) -> tuple[Points, Batch]:
         raise ValueError(f"The fields of new must have one length, but got {sorted(leading)}.")
     batch = broadcast_batches(**{f"a field of new, {shape}": shape[:-1] for shape in leading})
     broadcast_batches(x=model.batch, new=batch)
-    new = admit_more(model.kernel.k, model.kernel.x, point, model.frame, new, "new")
+    new = admit_more(model.kernel.k, model.kernel.x, point, model.frame, new, "new", rows)
     if model.mark is not None:
         new = errors.spoiled(new, errors.check(abs(model.mark - model.frame.mark()) > 0.5, _MOVED))
     return Points(spread(new, point, batch), rows), batch

@@ -14,6 +14,7 @@ from structops.gp._repeats import pooled
 from structops.gp._resolution import UNRESOLVED, is_lost, rounding_of_sum
 from structops.gp._search import closeness, nearest
 from structops.kernels._base import Combination, Constant
+from structops.kernels._choice import one_of
 from structops.kernels._features import split_finite
 from structops.kernels._stationary import Radial
 from structops.linalg import Cholesky, factorize
@@ -103,8 +104,8 @@ def _chosen(
 
     A term of finite rank, such as a trend, is left out: any points tell of it alike.
     """
-    if not isinstance(cross.y, dict) and cross._block is None:
-        rest, _ = split_finite(cross.k, cross._y[0].size, len(usable))
+    if cross._block is None:
+        rest, _ = split_finite(cross.k, one_of(cross.y), len(usable))
         cross = cross if rest is None else Kernel._of(rest, cross.x, cross.y)
     m, n = cross.matrix_shape
     scale = None if model.rows is not None else _metric(cross.k, cross.y)

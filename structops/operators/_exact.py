@@ -1,13 +1,14 @@
 """Products that take no shortcut, for residuals and for weights that cancel."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from structops.kernels._base import factors_of, is_formula, opened
+from structops.kernels._choice import one_of, read_by
 from structops.kernels._engine.distance import FEW_FEATURES
 from structops.kernels._engine.products import Switched
 from structops.operators._base import Operator, from_fields
@@ -37,10 +38,10 @@ def exact(tree: Any, when: Bool[ArrayLike, ""] = True) -> Any:
 
 
 def _features(op: Kernel) -> int:
-    """How many features a point has. A periodic kernel computes distances on twice as many."""
-    if isinstance(op.x, dict):  # Only a user's function reads it, and that takes no shortcut.
-        return 0
-    return math.prod(op.x.shape[len(op._mapped_shape) + 1 :])
+    """The most features in a formula's distances. A periodic kernel has twice as many."""
+    point = one_of(op.x, len(op._mapped_shape) + 1)
+    parts = map(opened, filter(is_formula, factors_of(op.k)))  # A function takes no shortcut.
+    return max((len(read_by(at, point)) for k, at in parts if hasattr(k, "lengthscale")), default=0)
 
 
 def exact_product(op: Operator, x: Float[Array, "n k"]) -> Float[Array, "m k"]:

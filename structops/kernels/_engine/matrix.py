@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from structops._core.closure import Hoisted
 from structops._core.tiles import Bound, sealed, tiled
-from structops.kernels._base import Combination, Constant
+from structops.kernels._base import Combination, Constant, On
+from structops.kernels._choice import choose
 from structops.kernels._engine import function as _function
 from structops.kernels._engine.loop import Axes, MatrixTiling
 from structops.kernels._engine.prepare import Flipped, block_shape
@@ -118,6 +119,9 @@ def _describe(
         features = iter(program.apply(_function.features, *args))
         parts = ([next(features) for _ in range(count)] for count in _function.counts(program))
         return Matrix(Bound(_function.tile, program, flipped, dtype), *parts)
+    if isinstance(k, On):
+        x, y = (choose(p, k.where, 1, dtype) for p in (x, y))
+        return _describe(k.kernel, x, y, dtype, exact)
     k = k._astype(dtype)
     if isinstance(k, Constant):
         return Matrix(Bound(_formula_tile, exact), k, (), ())

@@ -11,9 +11,8 @@ from jaxtyping import Array
 
 from structops._core.arrays import promoted
 from structops._core.closure import Hoisted, hoist
-from structops._core.flax import unboxed
 from structops._core.tiles import plain_type
-from structops.kernels._base import Combination, Formula, hyperparameter
+from structops.kernels._base import Combination, is_formula
 
 
 class Flipped(eqx.Module):
@@ -41,12 +40,8 @@ def prepare(k: Callable[..., Any], x_point: Any, y_point: Any) -> Any:
         return type(k)(*parts)
     if isinstance(k, Flipped):
         return Flipped(prepare(k.function, y_point, x_point))
-    if isinstance(k, Formula) and type(k).__call__ is Formula.__call__:
-        k = unboxed(k)
-        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(k)):
-            k = jax.tree.map(lambda leaf: hyperparameter("A hyperparameter", leaf), k)
-        k._check_points(x_point, y_point)
-        return k
+    if is_formula(k):
+        return k._prepared(x_point, y_point)  # type: ignore[attr-defined]
     function = hoist(k, x_point, y_point)
     result = function.result
     if not isinstance(result, jax.ShapeDtypeStruct) or result.ndim not in (0, 2) or not result.size:

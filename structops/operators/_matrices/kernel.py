@@ -33,8 +33,10 @@ class _ByPoints(type(Structure)):  # type: ignore[misc]
     """The metaclass that makes `Kernel(k, x)` return a ragged kernel where `x` is a `Ragged`."""
 
     def __call__(cls, k: Any, x: Any, y: Any = None) -> Any:
+        slots = x, y
+
         def build(x: Any, y: Any = None) -> "Kernel":
-            return cls._of(*admit(k, x, y)[:3])
+            return cls._of(*admit(k, x, y, slots=slots)[:3])
 
         return ragged_kernel(build, x, y) if holds_ragged(x) or holds_ragged(y) else build(x, y)
 

@@ -185,7 +185,7 @@ def _filtered_product(op: RaggedBlocks, x: Float[Array, "n k"]) -> Float[Array, 
     """The product for state-space kernels, whose cost has nothing to do with the lengths."""
     rows, columns = op.layouts
     segments = process.Segments(rows.segment_ids, columns.segment_ids, rows.num_segments)
-    real: Any = lambda r, a: None if a is None else jnp.where(by_row(r.slot_mask, a), a, 0)
+    real: Any = lambda r, x: jax.tree.map(lambda a: jnp.where(by_row(r.slot_mask, a), a, 0), x)
     product: Any = sum(
         scale * process.matmul(k.k, real(rows, k.x), real(columns, k.y), real(columns, x), segments)
         for scale, k in zip(op.spoil(op.scales), op.kernels, strict=True)

@@ -54,7 +54,7 @@ class TrendFactor(UpdatedFactor):
     def quadratic(self, y: Float[Array, "n k"], logdet: bool) -> Quadratic:
         (fixed, plain), (w, error) = constant((self, y)), self._settled(y)
         inv_quad, value, stderr = _likelihood(self, y, w, None, logdet=logdet)
-        x = fixed.base.quadratic(fixed._detrended(plain, constant(w)), False).x
+        x = fixed.base.line.solve(fixed._detrended(plain, constant(w)))[0]
         good = accepts(change=fraction(error, inv_quad))
         report = self.report.unless(~good, Status.UNSTABLE)._replace(stderr=stderr)
         return Quadratic(inv_quad, value, x, report)

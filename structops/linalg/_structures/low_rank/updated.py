@@ -7,6 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from structops.kernels._choice import one_of
 from structops.kernels._features import split_finite
 from structops.linalg._protocol.factor import Factor, Found
 from structops.linalg._safeguards.guarded import backed
@@ -36,7 +37,7 @@ class UpdatedFactor(WoodburyFactor):
     def has_forms(self, cross: Operator) -> bool:
         if type(kernel := unscaled(cross)) is not Kernel:
             return False
-        rest, _ = split_finite(kernel.k, 1, self.size // 2)
+        rest, _ = split_finite(kernel.k, one_of(kernel.x), self.size // 2)
         return rest is not None and self.base.has_forms(eqx.tree_at(lambda c: c.k, kernel, rest))
 
     @backed
