@@ -31,7 +31,7 @@ Record = dict[str, Any]
 # The static fields that decide a matrix. The others are hints, bounds and settings.
 _STATIC = (
     *("_by_output", "axis", "count", "degree", "kinds"),
-    *("lower", "offsets", "ranges", "runs", "flipped"),
+    *("lower", "offsets", "ranges", "runs", "flipped", "where"),
 )
 _REMEDY = "Build like as the saved pytree was built."
 

@@ -41,16 +41,20 @@ class FilterRoot(Structure):
     def apply(self, x: Float[Array, "n k"], inverse: bool) -> Float[Array, "n k"]:
         """The product with this matrix or with its inverse."""
         model, lanes = self.model, self.lanes
-        ahead = lambda change: flip(model.observed) + model.observe(change)
+        ahead = lambda at, change: flip(at.observed) + at.observe(change)
 
         def move(point: tuple) -> tuple[Array, None, Array]:
-            change, gain, given = model.at(point[0]).change, *point[1:]
-            return change - gain * ahead(change) if inverse else change, None, gain * given
+            at, gain, given = model.at(point[0]), *point[1:]
+            change = at.change
+            return change - gain * ahead(at, change) if inverse else change, None, gain * given
+
+        def read(point: tuple, mean: Array) -> Array:
+            at = model.at(point[0])
+            return dot(ahead(at, at.change), mean)
 
         def product(x: Array) -> Array:
             given = lanes.spread(x) if inverse else lanes.spread(x) * self.deviation
-            read = lambda point, mean: dot(ahead(model.at(point[0]).change), mean)
-            expected = recur(move, read, (model.coefficients, self.gain, given), lanes)
+            expected = recur(move, read, (model.points, self.gain, given), lanes)
             return lanes.collect(
                 (given - expected) / self.deviation if inverse else given + expected
             )
@@ -62,10 +66,10 @@ def filter_root(line: Timeline) -> tuple[FilterRoot, Int[Array, ""]]:
     """The root of one series' matrix, with its status."""
     lanes, nothing = line.lanes, jnp.zeros((line.size, 0), line.working)
     model = model_of(line.parts, lanes)
-    steps, _ = run_filter(series_of(model, lanes, line.noise, nothing))
+    steps = run_filter(series_of(model, lanes, line.noise, nothing), "gain")[0].open()
     usable = lanes.real[:, None, None] & (steps.pivot > 0)
     root = FilterRoot(model, lanes, steps.gain, jnp.sqrt(jnp.where(usable, steps.pivot, 1)))
-    return root, line.verdict(failed_pivots(model, steps, lanes, None) > 0)
+    return root, line.verdict(failed_pivots(model, steps.pivot, lanes, None))
 
 
 class FilterRootFactor(Guarded):

@@ -12,18 +12,22 @@ from jaxtyping import Array, Bool, Float, Int
 from structops import ragged
 from structops._core.arrays import full_precision
 from structops._core.derivatives import constant
-from structops.kernels._markov.lanes import Lanes, times_of
-from structops.kernels._markov.model import Model, terms_of
-from structops.kernels._markov.process import Part, finite, model_of, with_model
+from structops._core.folds import any_true
+from structops.kernels._markov.lanes import Lanes
+from structops.kernels._markov.model import Model
+from structops.kernels._markov.process import finite, model_of, multiplied, with_model
+from structops.kernels._markov.terms import Part, times_in
 from structops.linalg._numerics.kalman import (
     Series,
     Step,
     least_pivot,
     pivot_rounding,
     precision,
-    run_back,
     run_filter,
+    slopes,
+    smoothed,
 )
+from structops.linalg._numerics.norms import non_finite
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.linalg._protocol.segments import any_in, non_finite_in
 from structops.linalg._safeguards.verdicts import DOUBTFUL, error_bar
@@ -43,13 +47,7 @@ def kernel_parts(op: Operator, dtype: np.dtype) -> list[Part]:
         pairs = list(zip(op.scales, op.kernels, strict=True))
     else:
         pairs = list(map(unscale, split_diagonal(op)[0]))
-    return [
-        Part(
-            [t._replace(weight=scale.astype(dtype) * t.weight) for t in terms_of(kernel.k, dtype)],
-            times_of(kernel.x, dtype),
-        )
-        for scale, kernel in pairs
-    ]
+    return [Part.of(one.k, one.x, dtype).scaled(scale.astype(dtype)) for scale, one in pairs]
 
 
 class Timeline(NamedTuple):
@@ -65,7 +63,8 @@ class Timeline(NamedTuple):
     @staticmethod
     def of(op: Operator, dtype: np.dtype) -> "Timeline":
         segments = op.rows.segment_ids if isinstance(op, RaggedBlocks) else None
-        return Timeline(op, Lanes.of(finite(times_of(kernels_of(op)[0].x, dtype)), segments), dtype)
+        first = kernels_of(op)[0]
+        return Timeline(op, Lanes.of(finite(times_in(first.k, first.x, dtype)), segments), dtype)
 
     @property
     def size(self) -> int:
@@ -97,9 +96,9 @@ class Timeline(NamedTuple):
 
     def verdict(self, failed: Bool[Array, "*segments"], *b: Array) -> Int[Array, "*segments"]:
         """The status, given whether a pivot has failed, and the right-hand side if there is one."""
-        parts, zero = constant(self.parts), jnp.zeros((), self.working)
-        at_zero = Model.of([(part.terms, zero) for part in parts], jnp.array(False))
-        bad = ~jnp.isfinite(jnp.stack(jax.tree.leaves(at_zero))).all()
+        parts, zero = constant(self.parts), jnp.zeros(1, self.working)
+        at_zero = Model.of([(part.terms, zero) for part in parts], jnp.zeros(1, bool))
+        bad = non_finite(jnp.hstack([a.ravel() for a in (*at_zero.coefficients, *at_zero.weights)]))
         for values in (*(part.times for part in parts), self.given_noise, *b):
             bad |= non_finite_in(self.rows, values)
         differ = any_in(self.rows, jnp.array(False))
@@ -125,14 +124,19 @@ class Timeline(NamedTuple):
         x, _, failures, doubt = _smooth(model, self.lanes, self.noise, finite(b), self.rows)
         # A derivative's solve has no report, so what is not finite must show in its result.
         x = jnp.where(jnp.isfinite(b), x, b)
-        status = self.verdict(failures > 0, b)
+        status = self.verdict(failures, b)
         return x, jnp.where(doubt & (status == 0), DOUBTFUL, status)
+
+    def product(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """The product of the kernels alone, on constants."""
+        found = multiplied(model_of(self.parts, self.lanes), self.lanes, x)
+        return found if self.rows is None else jnp.where(self.rows.slot_mask[:, None], found, 0)
 
     def inverse_diagonal(self) -> tuple[Float[Array, " n"], Report]:
         given = self.noise, jnp.zeros((self.size, 0), self.working), self.rows
         _, diagonal, failures, _ = with_model(_smooth, self.parts, self.lanes, *given)
         diagonal = diagonal if self.rows is None else jnp.where(self.rows.slot_mask, diagonal, 0)
-        return diagonal, Report.exact(self.verdict(failures > 0), self.working)
+        return diagonal, Report.exact(self.verdict(failures), self.working)
 
 
 def series_of(model: Model, lanes: Lanes, noise: Array, y: Float[Array, "n k"]) -> Series:
@@ -145,25 +149,25 @@ def _total(values: Float[Array, "steps 1 k lanes"], lanes: Lanes, rows: Ragged |
     return ragged.sum(rows._replace(values=lanes.collect(values)))
 
 
-def failed_pivots(model: Model, steps: Step, lanes: Lanes, rows: Ragged | None) -> Array:
-    failed = ~(steps.pivot > least_pivot(model))
-    return _total(failed.astype(model.dtype), lanes, rows)[..., 0]
+def failed_pivots(model: Model, pivots: Array, lanes: Lanes, rows: Ragged | None) -> Array:
+    """Whether any pivot has failed."""
+    failed = ~(pivots > least_pivot(model))
+    return any_true(failed) if rows is None else any_in(rows, lanes.collect(failed)[:, 0])
 
 
 @jax.jit
 def _smooth(model: Model, lanes: Lanes, noise: Array, y: Array, rows: Ragged | None) -> Any:
-    """The solution, the inverse's diagonal, how many pivots failed, and whether any is in doubt."""
+    """The solution, the inverse's diagonal, and whether any pivot has failed or is in doubt."""
     series = series_of(model, lanes, noise, y)
-    steps, returns = run_filter(series)
-    x, diagonal, *_ = run_back(series, steps, returns, careful=True)
-    doubt = ~jnp.all(steps.pivot > _DOUBTFUL_PIVOTS * least_pivot(model))
-    failures = failed_pivots(model, steps, lanes, rows)
+    pivots, (x, diagonal, *_) = smoothed(series)
+    doubt = any_true(~(pivots > _DOUBTFUL_PIVOTS * least_pivot(model)))
+    failures = failed_pivots(model, pivots, lanes, rows)
     return lanes.collect(x), lanes.collect(diagonal)[:, 0], failures, doubt
 
 
 @jax.jit
 def _sums(model: Model, lanes: Lanes, noise: Array, y: Array, rows: Ragged | None) -> Any:
-    """The quadratic forms, the log-determinant, how many pivots failed, and the logdet's error."""
+    """The quadratic forms, the log-determinant, 1 if a pivot failed, and the logdet's error."""
     return _likelihood(series_of(model, lanes, noise, y), lanes, rows)
 
 
@@ -174,13 +178,14 @@ def _values(model: Model, steps: Step, lanes: Lanes, rows: Ragged | None) -> Any
     # Whole numbers add up exactly, which in float32 keeps the digits beside many vast noises.
     parts = [jnp.round(logs), logs - jnp.round(logs)] if logs.dtype == jnp.float32 else [logs]
     logdet = functools.reduce(jnp.add, (_total(part, lanes, rows)[..., 0] for part in parts))
-    rounding = 2 * pivot_rounding(model) * _total(weight, lanes, rows)[..., 0]
-    return forms, logdet, failed_pivots(model, steps, lanes, rows), rounding
+    rounding = 2 * _total(pivot_rounding(model) * weight, lanes, rows)[..., 0]
+    failed = failed_pivots(model, steps.pivot, lanes, rows)
+    return forms, logdet, failed.astype(model.dtype), rounding
 
 
 @eqx.filter_custom_jvp
 def _likelihood(series: Series, lanes: Lanes, rows: Ragged | None) -> Any:
-    return _values(series.model, run_filter(series)[0], lanes, rows)
+    return _values(series.model, run_filter(series, "innovation")[0].open(), lanes, rows)
 
 
 @_likelihood.def_jvp
@@ -188,20 +193,26 @@ def _likelihood(series: Series, lanes: Lanes, rows: Ragged | None) -> Any:
 def _likelihood_jvp(primals: Any, tangents: Any) -> Any:
     """One pass back gives the whole gradient, and nothing is differentiated through a loop."""
     (series, lanes, rows), change = primals, tangents[0]
-    steps, returns = run_filter(series)
-    back = run_back(series, steps, returns)
-    changes = (*change.model.coefficients, *change.model.weights, change.noise)
+    steps, back = slopes(series)
     added = functools.partial(_total, lanes=lanes, rows=rows)
 
-    def along(slopes: list[Array]) -> Array:
-        pairs = [(s, c) for s, c in zip(slopes, changes, strict=True) if c is not None]
-        each = [s * c[:, None, None] for s, c in pairs if c.ndim]
-        whole = added(functools.reduce(jnp.add, each) if each else jnp.zeros_like(slopes[0]))
-        return sum((added(s) * c for s, c in pairs if not c.ndim), whole)
+    def along(of_model: list[Array], of_noise: Array, *more: Array) -> Array:
+        count = len(change.model.coefficients)
+        pairs = zip(
+            (*of_model[:count], of_noise), (*change.model.coefficients, change.noise), strict=True
+        )
+        moved = lambda s, c: (s * c.reshape(*s.shape[:2], 1, s.shape[3])).sum(1, keepdims=True)
+        each = [*more, *(moved(s, c) for s, c in pairs if c is not None)]
+        whole = added(functools.reduce(jnp.add, each or [jnp.zeros_like(of_noise)]))
+        for s, c in zip(of_model[count:], change.model.weights, strict=True):
+            if c is not None:  # A weight is the same at every point.
+                totals = added(s.reshape(len(s), 1, s.shape[1] * s.shape[2], s.shape[3]))
+                totals = totals.reshape(*totals.shape[:-1], *s.shape[1:3])
+                whole += (totals * c.reshape(-1, 1)).sum(axis=-2)
+        return whole
 
-    d_forms = along([*back.of_forms, -(back.x**2)])
-    if change.y is not None:
-        d_forms += added(2 * back.x * change.y)
-    d_logdet = along([*back.of_logdet, back.diagonal])[..., 0]
+    of_targets = [] if change.y is None else [2 * back.x * change.y]
+    d_forms = along(back.of_forms, -(back.x**2), *of_targets)
+    d_logdet = along(back.of_logdet, back.diagonal)[..., 0]
     zero = jnp.zeros_like(d_logdet)
     return _values(series.model, steps, lanes, rows), (d_forms, d_logdet, zero, zero)
