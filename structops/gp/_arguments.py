@@ -15,8 +15,8 @@ from structops._core.arrays import as_float, as_size, broadcast_batches, check_f
 from structops._core.closure import Hoisted, hoist
 from structops._core.meshes import on_any_mesh
 from structops._core.tiles import plain_type
-from structops.gp._model import Model, Points, over_batches
-from structops.kernels._input.admit import admit, admit_more
+from structops.gp._model import Model, Points, as_given, over_batches
+from structops.kernels._input.admit import Frame, admit, admit_more
 from structops.kernels._points import as_points, spread
 from structops.linalg import Neighbors
 from structops.linalg._protocol import check_direct, check_options
@@ -36,7 +36,14 @@ _MOVED = (
 
 
 @on_any_mesh
-def as_model(k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solver: Any) -> Model:
+def as_model(
+    k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solver: Any, trend: Any
+) -> Model:
+    if trend is not None and not callable(trend):
+        raise TypeError(
+            "trend must be a function that gives the features of one point, such as "
+            f"lambda t: jnp.array([1.0, t]), but got {type(trend).__name__}."
+        )
     check_options(None, solver)
     if holds_ragged(x):
         check_direct(solver)
@@ -46,7 +53,8 @@ def as_model(k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solve
     kernel = Kernel._of(k, values)
     rows = ragged_kernel(lambda _: kernel, x, None)._one.rows if holds_ragged(x) else None
     check_fixed(kernel.matrix_shape[:1], "x", "a Gaussian process")
-    kernel, mean = _with_mean(kernel, mean)
+    kernel, mean = _with_mean(kernel, mean, trend)
+    trend = None if trend is None else _as_trend(trend, kernel, frame)
     batches = {"x": kernel.batch_shape}
     if mask is not None:
         mask = _each(_as_mask(mask), "mask", kernel, rows)
@@ -67,7 +75,8 @@ def as_model(k: Any, x: Any, noise: Any, mean: Any, mask: Any, graph: Any, solve
 
     parts = {"x": kernel, "noise": noise, "mask": mask, "graph": graph}
     kernel, noise, mask, graph = (batched(v, batches.get(name, ())) for name, v in parts.items())
-    model = Model(None, kernel, rows, noise, batched(mean, ()), mask, graph, solver, frame)
+    mean, trend = batched((mean, trend), ())
+    model = Model(None, kernel, rows, noise, mean, mask, graph, solver, frame, trend)
     model = model.with_frame(frame)
     return model if mask is None else _without_masked_points(model)
 
@@ -106,14 +115,14 @@ def _point(kernel: Kernel) -> Any:
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[rank:], a.dtype), kernel.x)
 
 
-def _with_mean(kernel: Kernel, mean: Any) -> tuple[Kernel, Any]:
+def _with_mean(kernel: Kernel, mean: Any, trend: Any) -> tuple[Kernel, Any]:
     """The mean as a pytree of arrays. Integer points become floats unless a function needs them."""
     is_function = lambda part: isinstance(part, Hoisted)
     is_formula = not any(map(is_function, jax.tree.leaves(kernel.k, is_leaf=is_function)))
     point = _point(kernel)
     if is_formula and not isinstance(point, dict) and not jnp.issubdtype(point.dtype, jnp.floating):
         real = jax.ShapeDtypeStruct(point.shape, kernel.dtype)
-        if not callable(mean) or _accepts(mean, real):
+        if all(_accepts(fn, real) for fn in (mean, trend) if callable(fn)):
             kernel, point = _with_points(kernel, kernel.x.astype(real.dtype)), real
     mean = hoist(mean, point) if callable(mean) else as_float(mean, "mean")
     result = mean.result if isinstance(mean, Hoisted) else plain_type(mean)
@@ -124,6 +133,25 @@ def _with_mean(kernel: Kernel, mean: Any) -> tuple[Kernel, Any]:
             f"point that returns one, but got shape {jax.tree.map(lambda r: r.shape, result)}."
         )
     return kernel, mean
+
+
+def _as_trend(trend: Any, kernel: Kernel, frame: Frame) -> Hoisted:
+    point = _point(kernel)
+    if frame.origins:
+        one = jax.tree.map(lambda a: a.update(shape=(1, *a.shape)), point)
+        one = jax.eval_shape(lambda x: as_given(x, frame, kernel.dtype), one)
+        point = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), one)
+    found = hoist(trend, point)
+    parts = found.result if isinstance(found.result, list | tuple) else [found.result]
+    shapes = [getattr(part, "shape", None) or (hasattr(part, "shape"),) for part in parts]
+    allowed = [{()}] if kernel._block is None else [{()}, {kernel._block[:1]}]
+    if {shape[:-1] for shape in shapes} not in allowed or not all(s[-1] for s in shapes):
+        rows = "" if kernel._block is None else f" or ({kernel._block[0]}, p)"
+        raise ValueError(
+            f"trend must give the features of one point, of shape (p,){rows} with p at least 1, "
+            f"but got shape {jax.tree.map(lambda r: r.shape, found.result)}."
+        )
+    return found
 
 
 def _accepts(fn: Any, point: Any) -> bool:

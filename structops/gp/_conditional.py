@@ -16,7 +16,7 @@ from structops.linalg import Factorization
 from structops.linalg._protocol import Difference, Factor, checked
 from structops.operators._base import Operator, Symmetry
 from structops.operators._exact import exact, exact_product
-from structops.operators._indexing.selection import Selection, are_equal, map_chunks
+from structops.operators._indexing.selection import Selection, are_equal, map_chunks, select
 from structops.operators._matrices.kernel import Kernel
 from structops.operators._matrices.low_rank import LowRank
 from structops.operators._ragged.blocks import RaggedBlocks
@@ -139,15 +139,58 @@ def covariance(model: Model, f: Factorization, new: Points) -> Operator:
     return Conditional.of(model, f, new) if root is None else LowRank(root)
 
 
-def by_segment(op: Conditional, new: Points) -> RaggedKernel:
-    """The blocks of a ragged posterior covariance, computed once, as a batch."""
+class Widened(Difference):
+    """`op + root rootᵀ`: a posterior covariance, and what the coefficients of a trend add."""
+
+    op: Conditional
+    root: Float[Array, "m p"]
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.op.matrix_shape
+
+    @property
+    def is_formed(self) -> bool:
+        return self.op.is_formed
+
+    @property
+    def cancelled(self) -> Float[Array, ""]:
+        return self.op.cancelled + jnp.sum(self.root**2)
+
+    def _matmul(self, x: Float[Array, "m k"]) -> Float[Array, "m k"]:
+        return self.op._matmul(x) + LowRank(self.root)._matmul(x)
+
+    def _dense(self) -> Float[Array, "m m"]:
+        return self.op._dense() + LowRank(self.root)._dense()
+
+    def _diagonal(self) -> Float[Array, " m"]:
+        return self.op._diagonal() + jnp.sum(self.root**2, axis=1)
+
+    def _transpose(self) -> Operator:
+        return self
+
+    def _take(self, rows: Selection, columns: Selection) -> Operator:
+        if not are_equal(rows, columns):
+            return super()._take(rows, columns)
+        return widened(take(self.op, rows, rows), select(self.root, rows))
+
+
+def widened(op: Any, root: Float[Array, "m p"]) -> Operator:
+    if isinstance(op, LowRank):
+        return LowRank(jnp.hstack([op.u, root]))
+    return Widened(op, root, _symmetry=Symmetry.PSD)
+
+
+def by_segment(op: Conditional, new: Points, root: Array | None = None) -> RaggedKernel:
+    """The blocks of a ragged posterior covariance, plus `root rootᵀ`, computed once, as a batch."""
     rows: Any = new.rows
     positions = rows._positions
     table = op._matmul(jax.nn.one_hot(positions, max(longest(rows), 1), dtype=op.dtype))
 
     def entry(i: Int[Array, ""], j: Int[Array, ""]) -> Float[Array, ""]:
         value = (table[i, positions[j]] + table[j, positions[i]]) / 2
-        return jnp.where(i == j, positive_part(value), value)
+        value = jnp.where(i == j, positive_part(value), value)
+        return value if root is None else value + jnp.sum(root[i] * root[j])
 
     slots = rows._replace(values=jnp.arange(rows.capacity))
     return ragged_kernel(lambda x: Kernel._of(entry, x), slots, None)

@@ -52,6 +52,7 @@ class Model(eqx.Module):
     graph: Neighbors | None
     solver: Solver | None = eqx.field(static=True)
     frame: Frame = eqx.field(static=True)  # How new points are read.
+    trend: Hoisted | None = None
 
     def with_frame(self, frame: Frame) -> "Model":
         """The same arrays, as read in `frame`."""
@@ -92,6 +93,19 @@ class Model(eqx.Module):
             values = self.mean
         shape = count(points.values), self.outputs or 1
         return jnp.broadcast_to(values, shape).ravel().astype(self.dtype)
+
+    def features_at(self, points: Points) -> Float[Array, "m p"]:
+        """The trend's. Outputs have coefficients of their own, unless it gives a row for each."""
+        assert self.trend is not None
+        found = jax.vmap(self.trend)(as_given(points.values, self.frame, self.dtype))
+        parts = [(a[:, None] if a.ndim == 1 else a) for a in jax.tree.leaves(found)]
+        h = jnp.concatenate([part.astype(self.dtype) for part in parts], axis=-1)
+        if h.ndim == 3:
+            h = h.reshape(len(h) * h.shape[1], h.shape[2])
+        elif self.outputs:
+            h = jnp.eye(self.outputs, dtype=h.dtype)[None, :, :, None] * h[:, None, None]
+            h = h.reshape(len(h) * self.outputs, self.outputs * h.shape[-1])
+        return h if points.rows is None else jnp.where(points.rows.slot_mask[:, None], h, 0)
 
     def observed(self, values: Array, fill: Any = 0) -> Array:
         """`values`, with `fill` in the rows that are masked."""
@@ -134,6 +148,16 @@ class Model(eqx.Module):
         """The solve with the rows that are observed, given the factorised covariance."""
         x: Any = f.solve(self.points.wrap(self.observed(b)))
         return self.observed(flat(x))
+
+
+def as_given(points: Any, frame: Frame, dtype: np.dtype) -> Any:
+    """Points that are counted from the origins of `frame`, as counted from 0 again."""
+    fields, tree = jax.tree.flatten(points)
+    for i, origin in enumerate(frame.origins):
+        if origin is not None:
+            shift = np.reshape(origin, (1, *fields[i].shape[1:]))
+            fields[i] = fields[i].astype(dtype) + jnp.asarray(shift, dtype)
+    return jax.tree.unflatten(tree, fields)
 
 
 def flat(result: Any) -> Array:

@@ -1,6 +1,6 @@
 """Prediction of each new value from the few observed points that correlate most with it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,13 @@ from structops.kernels._base import Combination, Constant
 from structops.kernels._features import split_finite
 from structops.kernels._stationary import Radial
 from structops.linalg import Cholesky, factorize
-from structops.operators._base import Symmetry, with_symmetry
+from structops.operators._base import Operator, Symmetry, with_symmetry
+from structops.operators._composites.product import Product
 from structops.operators._indexing.selection import Positions, map_chunks
 from structops.operators._matrices.dense import Dense
 from structops.operators._matrices.kernel import Kernel
+from structops.operators._matrices.sparse import unchecked_sparse
+from structops.operators._matrices.zero import Zero
 from structops.operators._structure import take
 from structops.ragged._layout import lookup
 from structops.ragged._segments import longest
@@ -31,22 +34,28 @@ _UNROLLED_FEATURES = 32
 _NOT_FINITE = "x and new must be finite for prediction from neighbours, but one of them is not."
 
 
-def from_neighbors(
-    model: Model, centred: Float[Array, " n"], new: Points, count: int
-) -> tuple[Float[Array, " m"], Float[Array, " m"]]:
-    """The centred mean and the variance at `new`, each from at most `count` observed points."""
+class Kriged(NamedTuple):
+    """The centred mean, the variance, and the matrix that takes any targets to their mean."""
+
+    mean: Float[Array, " m"]
+    variance: Float[Array, " m"]
+    weights: Operator
+
+
+def from_neighbors(model: Model, centred: Float[Array, " n"], new: Points, count: int) -> Kriged:
+    """The prediction at `new`, each point's from at most `count` observed points."""
     dtype, kernel = model.dtype, model.kernel
     cross = Kernel._of(kernel.k, new.values, kernel.x)
     prior = Kernel._of(kernel.k, new.values)._diagonal().astype(dtype)
     count = min(count, len(kernel) if model.rows is None else longest(model.rows))
     if not count or not len(prior):
-        return jnp.zeros_like(prior), prior
+        return Kriged(jnp.zeros_like(prior), prior, Zero((len(prior), len(kernel))))
     broken = _is_broken(model.points) | _is_broken(new)
     noise = guarded(jnp.broadcast_to(model.noise, len(kernel)).astype(dtype), broken, _NOT_FINITE)
-    usable, centred, noise = pooled(model, centred, noise)
+    usable, centred, noise, pool = pooled(model, centred, noise)
     chosen = _chosen(*jax.lax.stop_gradient((model, cross)), usable, new, count)
 
-    def one(row: Int[Array, ""]) -> tuple[Array, Array, Array]:
+    def one(row: Int[Array, ""]) -> tuple[Array, ...]:
         real, index = chosen[row] >= 0, jnp.maximum(chosen[row], 0)
         local = take(kernel, index, index)._dense().astype(dtype)
         local = jnp.where(real[:, None] & real[None], local, 0)
@@ -62,10 +71,14 @@ def from_neighbors(
         # The noise's share of the variance doesn't cancel, and is most of a small one.
         variance = jnp.maximum(own - explained, jnp.sum(each * weights**2))
         lost = is_lost(error[None], variance, own, each[:1], jnp.nan_to_num(y.var(where=real)))
-        return weights @ y, explained, lost
+        return weights @ y, explained, weights, lost
 
-    mean, explained, lost = map_chunks(jax.vmap(one), np.arange(len(prior)), width=16 * count**2)
-    return guarded((mean, positive_part(prior - explained)), lost, UNRESOLVED)
+    m = len(prior)
+    mean, explained, weights, lost = map_chunks(jax.vmap(one), np.arange(m), width=16 * count**2)
+    found = guarded((mean, positive_part(prior - explained)), lost, UNRESOLVED)
+    places = jnp.arange(m * count) // count, jnp.maximum(chosen, 0).ravel()
+    local = unchecked_sparse(weights.ravel(), *places, (m, len(kernel)))
+    return Kriged(*found, Product([local, pool]))
 
 
 def _is_broken(points: Points) -> Array:

@@ -15,11 +15,12 @@ from structops._core.errors import guarded, raise_if
 from structops._core.meshes import on_any_mesh
 from structops.gp import _conditional
 from structops.gp._arguments import as_keys, as_new, as_shape
-from structops.gp._conditional import Block, Conditional, by_segment
+from structops.gp._conditional import Block, Conditional, by_segment, widened
 from structops.gp._draws import as_samples, colored, joint_draws
 from structops.gp._model import Model, Points, over_batches
 from structops.gp._neighbors import from_neighbors
 from structops.gp._resolution import UNRESOLVED, is_unresolved
+from structops.gp._trend import Trend, combined
 from structops.gp._weights import posterior_root
 from structops.linalg import Factorization, inv, sqrt
 from structops.linalg._protocol import checked, compiled
@@ -53,6 +54,8 @@ class Posterior(eqx.Module):
     _model: Model
     _factorization: Factorization | None  # A process with a graph needs none.
     _centred: Float[Array, "*batch n"]
+    _trend: Trend | None
+    _coefficients: Float[Array, "*batch p 1"] | None  # In the trend's basis.
     _weights: Float[Array, "*batch n"] | None
     _by_output: bool = eqx.field(static=True)
 
@@ -69,7 +72,7 @@ class Posterior(eqx.Module):
     def variance(self, new: Any, neighbors: int | None = None) -> Float[Array, "*batch m"] | Ragged:
         """The variance at each point of `new`, which is never negative.
 
-        `neighbors` is as in `mean`, and gives a variance that is never below the exact one.
+        `neighbors` is as in `mean`, and without a trend gives a variance never below the exact one.
         """
         return self._at(_variance, new, self._count(neighbors))
 
@@ -97,11 +100,36 @@ class Posterior(eqx.Module):
     def leave_one_out(self) -> tuple[Any, Any]:
         """The mean and the variance of each target, given all the others. It includes the noise.
 
-        A masked target gets 0 and 1.
+        A masked target gets 0 and 1. One that alone determines a coefficient has infinite variance.
         """
         mean, variance = _each(_leave_one_out, self, None, (), None, (), None)
         wrap = self._model.points.wrap
         return self._shaped(wrap(mean)), self._shaped(wrap(variance))
+
+    @on_any_mesh
+    def coefficients(self) -> tuple[Float[Array, "*batch p"], Float[Array, "*batch p p"]]:
+        """The trend's coefficients by generalised least squares, and their covariance.
+
+        With features `H` and targets of covariance `A`, these are `C Hᵀ A⁻¹ y` and
+        `C = (Hᵀ A⁻¹ H)⁻¹`. Ragged points have a row for each segment.
+
+        Example:
+            >>> import jax.numpy as jnp, structops as so
+            >>> t, line = jnp.arange(20.0), lambda t: jnp.array([1.0, t])
+            >>> gp = so.GaussianProcess(so.kernels.Matern32(), t, 0.1, trend=line)
+            >>> print(gp.condition(3 + t / 2).coefficients()[0].round(2))
+            [3.  0.5]
+        """
+        if self._trend is None:
+            raise ValueError(
+                "A process without a trend has no coefficients. Pass trend= to so.GaussianProcess."
+            )
+        return _each(_coefficients, self, None, (), None, (), None)
+
+    @property
+    def _residual(self) -> Float[Array, " n"]:
+        """One member's targets, less their mean and their trend."""
+        return less_trend(self._model, self._centred, self._trend, self._coefficients)
 
     def _count(self, neighbors: Any) -> int | None:
         if neighbors is not None:
@@ -145,6 +173,12 @@ class Posterior(eqx.Module):
             )
 
 
+def less_trend(model: Model, centred: Array, trend: Trend | None, coefficients: Any) -> Array:
+    if trend is None:
+        return centred
+    return centred - combined(model.rows, trend.design.columns, coefficients)[:, 0]
+
+
 def _for_any_count(fn: Callable[[Any], Array], values: Any, axis: int) -> Array:
     """`fn(values)`, a chunk at a time if the number of points along `axis` is symbolic."""
     m = jax.tree.leaves(values)[0].shape[axis]
@@ -166,27 +200,48 @@ def _each(
     """`task(posterior, new, key, option)` for each member."""
 
     def one(shared: Any, targets: Any, new: Any, key: Any) -> Any:
-        (model, f), (centred, weights) = shared, targets
-        return task(Posterior(model, f, centred, weights, False), new, key, option)
+        (model, f, trend), (centred, *solved) = shared, targets
+        return task(Posterior(model, f, centred, trend, *solved, False), new, key, option)
 
     broadcast_batches(y=p._centred.shape[:-1], new=batch)
-    shared = (p._model, p._factorization), p._model.batch
-    targets = (p._centred, p._weights), p._centred.shape[:-1]
+    shared = (p._model, p._factorization, p._trend), p._model.batch
+    targets = (p._centred, p._coefficients, p._weights), p._centred.shape[:-1]
     return over_batches(one, shared, targets, (new, batch), (keys, key_batch))
 
 
 def _mean(p: Any, new: Points, key: None, count: int | None) -> Float[Array, " m"]:
     model = p._model
     if count is not None:
-        return model.mean_at(new) + from_neighbors(model, p._centred, new, count)[0]
-    op = Conditional.of(model, p._factorization, new)
-    return model.mean_at(new) + op.explained(p._centred[:, None], p._weights[:, None])[:, 0]
+        found = from_neighbors(model, p._residual, new, count).mean
+    else:
+        op = Conditional.of(model, p._factorization, new)
+        found = op.explained(p._residual[:, None], p._weights[:, None])[:, 0]
+    if p._trend is not None:
+        found += combined(new.rows, p._trend.at(model, new), p._coefficients)[:, 0]
+    return model.mean_at(new) + found
+
+
+def _uncertainty(p: Any, new: Points, weights: Operator | None = None) -> Float[Array, "m p"]:
+    """A root of the trend's share of the covariance. `weights` are those of neighbours."""
+    if weights is not None:
+        return p._trend.uncertainty(p._model, new, lambda b, _: weights._matmul(b))
+    explained = Conditional.of(p._model, p._factorization, new).explained
+    return p._trend.uncertainty(p._model, new, explained)
+
+
+def _coefficients(p: Any, new: None, key: None, option: None) -> tuple[Array, Array]:
+    matrix, rows = p._trend.design.basis.matrix, p._model.rows
+    root = matrix @ p._trend.root
+    root = root if rows is None else jnp.where(rows.segment_mask[:, None, None], root, 0)
+    return (matrix @ p._coefficients)[..., 0], root @ root.mT
 
 
 def _variance(p: Any, new: Points, key: None, count: int | None) -> Float[Array, " m"]:
     if count is not None:
-        return from_neighbors(p._model, p._centred, new, count)[1]
-    return _conditional.covariance(p._model, p._factorization, new)._diagonal()
+        _, found, weights = from_neighbors(p._model, p._residual, new, count)
+    else:
+        found, weights = _conditional.covariance(p._model, p._factorization, new)._diagonal(), None
+    return found if p._trend is None else found + jnp.sum(_uncertainty(p, new, weights) ** 2, 1)
 
 
 def _covariance(p: Any, new: Points, key: None, option: None) -> Operator:
@@ -194,7 +249,10 @@ def _covariance(p: Any, new: Points, key: None, option: None) -> Operator:
         lost = is_unresolved(p._model, p._factorization, None)
         new = new._replace(values=guarded(new.values, lost, UNRESOLVED))
     op: Any = _conditional.covariance(p._model, p._factorization, new)
-    return op if new.rows is None else by_segment(op, new)
+    root = None if p._trend is None else _uncertainty(p, new)
+    if new.rows is not None:
+        return by_segment(op, new, root)
+    return op if root is None else widened(op, root)
 
 
 def _sample(p: Any, new: Points, key: PRNGKeyArray, count: int) -> Float[Array, "m count"]:
@@ -202,6 +260,10 @@ def _sample(p: Any, new: Points, key: PRNGKeyArray, count: int) -> Float[Array, 
     mean = _mean(p, new, None, None)[:, None]
     if not len(op):
         return jnp.zeros((0, count), op.dtype)
+    if p._trend is not None:
+        key, own = jax.random.split(key)
+        white = jax.random.normal(own, (*p._trend.root.shape[:-1], count), op.dtype)
+        mean += combined(new.rows, _uncertainty(p, new), white)
     if (root := posterior_root(model, new, clipped_sqrt)) is not None:
         return mean + colored(Dense(root), key, count)
     if model.is_linear or (new.rows is None and not op.is_formed):
@@ -228,11 +290,18 @@ def _leave_one_out(p: Any, new: None, key: None, option: None) -> tuple[Array, A
     model, weights = p._model, p._weights
     if p._factorization is None:
         inverse = inv(model.covariance(), solver=model.solver)
-        weights, precisions = inverse @ p._centred, inverse.diagonal()
+        weights, precisions = inverse @ p._residual, inverse.diagonal()
     else:
         precisions = checked(*p._factorization._factor.inverse_diagonal(), rows=model.rows)
+    alone = None
+    if p._trend is not None:  # The coefficients are estimated again without each target.
+        lost = jnp.sum(combined(model.rows, p._trend.solved, p._trend.root) ** 2, axis=1)
+        alone = lost > precisions * (1 - 64 * jnp.finfo(lost.dtype).eps)
+        precisions = jnp.where(alone, 1, precisions - lost)
     precisions = model.observed(precisions, 1)
     if model.rows is not None:
         precisions = jnp.where(model.rows.slot_mask, precisions, 1)
     mean = model.mean_at(model.points) + p._centred - weights / precisions
-    return model.observed(mean), 1 / precisions
+    return model.observed(mean), 1 / precisions if alone is None else jnp.where(
+        alone, jnp.inf, 1 / precisions
+    )

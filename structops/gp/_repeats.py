@@ -11,12 +11,13 @@ from jaxtyping import Array, Bool, Float, UInt32
 from structops._core.arrays import promoted
 from structops._core.derivatives import constant
 from structops.gp._model import Model
+from structops.operators._matrices.sparse import Sparse, unchecked_sparse
 
 
 def pooled(
     model: Model, y: Float[Array, " n"], noise: Float[Array, " n"]
-) -> tuple[Bool[Array, " n"], Float[Array, " n"], Float[Array, " n"]]:
-    """Which rows stand for their point, and the targets and the noise that those then have."""
+) -> tuple[Bool[Array, " n"], Float[Array, " n"], Float[Array, " n"], Sparse]:
+    """Which rows stand for their point, their targets and noise, and the matrix that pools."""
     n, p = len(y), model.outputs or 1
     index = jnp.arange(n, dtype=jnp.int32)
     seen = model.observed(jnp.ones(n, bool), False)
@@ -43,7 +44,8 @@ def pooled(
     is_shared = jax.ops.segment_sum(jnp.ones_like(first), first, n) > 1
     totals = jnp.where(is_shared, totals, 1)
     y, noise = jnp.where(is_shared, sums / totals, y), jnp.where(is_shared, least / totals, noise)
-    return seen & (first == index), y, noise
+    shares = jnp.where(is_shared[first], weights / totals[first], 1)
+    return seen & (first == index), y, noise, unchecked_sparse(shares, first, index, (n, n))
 
 
 def _hashes(fields: list[Array]) -> UInt32[Array, " n"]:

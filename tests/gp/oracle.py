@@ -56,6 +56,26 @@ def exact(formula, x, noise, y, new, mean=0.0):
     return Exact(log_prob, mean + cross.T @ weights, covariance)
 
 
+class Kriged(NamedTuple):
+    log_prob: float
+    mean: np.ndarray
+    covariance: np.ndarray
+    coefficients: np.ndarray
+    their_covariance: np.ndarray
+
+
+def kriged(formula, features, x, noise, y, new):
+    """Universal kriging from its bordered system, and the restricted likelihood."""
+    a, h, y = noisy(formula, x, noise), features(x), np.asarray(y, float)
+    (n, p), cross = h.shape, np.vstack([formula(x, new), features(new).T])
+    system = np.block([[a, h], [h.T, np.zeros((p, p))]])
+    inverse = np.linalg.inv(system)
+    solved = np.linalg.solve(system, np.append(y, np.zeros(p)))
+    criterion = y @ solved[:n] + np.linalg.slogdet(system)[1] + (n - p) * np.log(2 * np.pi)
+    covariance = formula(new, new) - cross.T @ np.linalg.solve(system, cross)
+    return Kriged(-criterion / 2, cross.T @ solved, covariance, solved[n:], -inverse[n:, n:])
+
+
 def left_out(formula, x, noise, y, indices, mean=0.0):
     """The mean and the variance of some targets, by conditioning on the others."""
     noise, found = np.broadcast_to(noise, len(y)), []
