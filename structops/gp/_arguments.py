@@ -73,8 +73,10 @@ def as_model(
             return jax.tree.map(jnp.asarray, tree)
         return jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[len(own) :]), tree)
 
-    parts = {"x": kernel, "noise": noise, "mask": mask, "graph": graph}
-    kernel, noise, mask, graph = (batched(v, batches.get(name, ())) for name, v in parts.items())
+    parts = {"x": kernel, "noise": noise, "mask": mask}
+    kernel, noise, mask = (batched(v, batches.get(name, ())) for name, v in parts.items())
+    with jax.ensure_compile_time_eval():  # A sparse factor is planned from a concrete graph.
+        graph = batched(graph, batches.get("graph", ()))
     mean, trend = batched((mean, trend), ())
     model = Model(None, kernel, rows, noise, mean, mask, graph, solver, frame, trend)
     model = model.with_frame(frame)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from structops._core.arrays import own_settings
 from structops._core.derivatives import positive_part
 from structops.gp._model import Model, Points
-from structops.gp._weights import posterior_root
+from structops.gp._weights import posterior_root, root_of_variance
 from structops.linalg import Factorization
 from structops.linalg._protocol import Difference, Factor, checked
 from structops.operators._base import Operator, Symmetry
@@ -128,14 +128,9 @@ class Conditional(Difference):
         return Conditional(self.model, self.factorization, take(self.prior, rows, rows), cross)
 
 
-def _root_of_variance(v: Array) -> Array:
-    """The root of a trace more than 0, so that its square has the right slope there."""
-    return jnp.sqrt(v + jnp.where(v == 0, jnp.finfo(v.dtype).tiny ** 0.5, 0).astype(v.dtype))
-
-
 def covariance(model: Model, f: Factorization, new: Points) -> Operator:
     """The posterior covariance over the flat rows of `new`."""
-    root = posterior_root(model, new, _root_of_variance)
+    root = posterior_root(model, new, root_of_variance)
     return Conditional.of(model, f, new) if root is None else LowRank(root)
 
 

@@ -63,7 +63,7 @@ def joint_draws(
     """Samples of the centred targets, and of the centred latent function at `new` with them."""
     join = lambda a, b: jnp.concatenate([a, b])
     values, n = jax.tree.map(join, model.kernel.x, new.values), len(model.kernel)
-    noise = model.observed(jnp.broadcast_to(model.noise, n).astype(model.dtype), 1)
+    noise = model.observed(model.positive_noise, 1)
     p = model.outputs or 1
     noise = jnp.pad(noise, (0, _points.count(values) * p - n))
     if model.rows is None or new.rows is None:

@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Float
 
 from structops._core.arrays import result_dtype
 from structops._core.closure import Hoisted
+from structops._core.errors import guarded
 from structops.gp._masked import Masked
 from structops.kernels._input.admit import Frame
 from structops.kernels._points import count
-from structops.linalg import Factorization, Neighbors, vecchia
+from structops.linalg import LU, Factorization, Neighbors, vecchia
 from structops.linalg._protocol import Solver
 from structops.operators._base import Operator, Symmetry
 from structops.operators._matrices.kernel import Kernel
@@ -24,6 +25,11 @@ from structops.operators._ragged.kernel import RaggedKernel, ragged_kernel
 from structops.operators._recognition.series import is_long_series, split_linear
 from structops.ragged._layout import rows as by_row
 from structops.ragged._ragged import Ragged
+
+_NOT_CONCAVE = (
+    "The likelihood is not concave at the mode, so its posterior has no predictions from "
+    "neighbours, no samples at over 4,096 points, and only means for a kernel of few features."
+)
 
 
 class Points(NamedTuple):
@@ -110,6 +116,13 @@ class Model(eqx.Module):
     def observed(self, values: Array, fill: Any = 0) -> Array:
         """`values`, with `fill` in the rows that are masked."""
         return values if self.mask is None else jnp.where(by_row(self.mask, values), values, fill)
+
+    @property
+    def positive_noise(self) -> Float[Array, " n"]:
+        """For a method that takes its root. Under LU, a Laplace posterior's may be negative."""
+        noise = jnp.broadcast_to(self.noise, len(self.kernel)).astype(self.dtype)
+        is_signed = isinstance(self.solver, LU)
+        return guarded(noise, self.observed(noise) < 0, _NOT_CONCAVE) if is_signed else noise
 
     @property
     def is_linear(self) -> bool:

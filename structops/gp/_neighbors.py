@@ -18,12 +18,10 @@ from structops.kernels._features import split_finite
 from structops.kernels._stationary import Radial
 from structops.linalg import Cholesky, factorize
 from structops.operators._base import Operator, Symmetry, with_symmetry
-from structops.operators._composites.product import Product
 from structops.operators._indexing.selection import Positions, map_chunks
 from structops.operators._matrices.dense import Dense
+from structops.operators._matrices.diagonal import Identity
 from structops.operators._matrices.kernel import Kernel
-from structops.operators._matrices.sparse import unchecked_sparse
-from structops.operators._matrices.zero import Zero
 from structops.operators._structure import take
 from structops.ragged._layout import lookup
 from structops.ragged._segments import longest
@@ -35,11 +33,23 @@ _NOT_FINITE = "x and new must be finite for prediction from neighbours, but one 
 
 
 class Kriged(NamedTuple):
-    """The centred mean, the variance, and the matrix that takes any targets to their mean."""
+    """The centred mean and the variance, and the `weights` on the `chosen` rows of a `pool`."""
 
     mean: Float[Array, " m"]
     variance: Float[Array, " m"]
-    weights: Operator
+    weights: Float[Array, "m count"]
+    chosen: Int[Array, "m count"]
+    pool: Operator
+
+    def times(self, b: Float[Array, "n k"]) -> Float[Array, "m k"]:
+        """The means for other targets."""
+        return jnp.einsum("mc,mck->mk", self.weights, self.pool._matmul(b)[self.chosen])
+
+    def columns(self, index: Positions) -> Float[Array, "n k"]:
+        """The weights of some new points, on all the targets."""
+        blank = jnp.zeros((len(self.pool), len(index)), self.weights.dtype)
+        places = self.chosen[index], np.arange(len(index))[:, None]
+        return self.pool._rmatmul(blank.at[places].add(self.weights[index]))
 
 
 def from_neighbors(model: Model, centred: Float[Array, " n"], new: Points, count: int) -> Kriged:
@@ -49,9 +59,10 @@ def from_neighbors(model: Model, centred: Float[Array, " n"], new: Points, count
     prior = Kernel._of(kernel.k, new.values)._diagonal().astype(dtype)
     count = min(count, len(kernel) if model.rows is None else longest(model.rows))
     if not count or not len(prior):
-        return Kriged(jnp.zeros_like(prior), prior, Zero((len(prior), len(kernel))))
+        none = jnp.zeros((len(prior), 0), dtype)
+        return Kriged(none.sum(1), prior, none, none.astype(int), Identity(len(kernel)))
     broken = _is_broken(model.points) | _is_broken(new)
-    noise = guarded(jnp.broadcast_to(model.noise, len(kernel)).astype(dtype), broken, _NOT_FINITE)
+    noise = guarded(model.positive_noise, broken, _NOT_FINITE)
     usable, centred, noise, pool = pooled(model, centred, noise)
     chosen = _chosen(*jax.lax.stop_gradient((model, cross)), usable, new, count)
 
@@ -76,9 +87,7 @@ def from_neighbors(model: Model, centred: Float[Array, " n"], new: Points, count
     m = len(prior)
     mean, explained, weights, lost = map_chunks(jax.vmap(one), np.arange(m), width=16 * count**2)
     found = guarded((mean, positive_part(prior - explained)), lost, UNRESOLVED)
-    places = jnp.arange(m * count) // count, jnp.maximum(chosen, 0).ravel()
-    local = unchecked_sparse(weights.ravel(), *places, (m, len(kernel)))
-    return Kriged(*found, Product([local, pool]))
+    return Kriged(*found, weights, jnp.maximum(chosen, 0), pool)
 
 
 def _is_broken(points: Points) -> Array:

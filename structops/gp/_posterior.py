@@ -18,7 +18,7 @@ from structops.gp._arguments import as_keys, as_new, as_shape
 from structops.gp._conditional import Block, Conditional, by_segment, widened
 from structops.gp._draws import as_samples, colored, joint_draws
 from structops.gp._model import Model, Points, over_batches
-from structops.gp._neighbors import from_neighbors
+from structops.gp._neighbors import Kriged, from_neighbors
 from structops.gp._resolution import UNRESOLVED, is_unresolved
 from structops.gp._trend import Trend, combined
 from structops.gp._weights import posterior_root
@@ -140,29 +140,21 @@ class Posterior(eqx.Module):
         *_, points, m = graph.indices.shape
         return max(2 * m * (self._model.kernel.shape[-1] // max(points, 1)), 1)
 
+    def _points(self, new: Any) -> tuple[Points, tuple[int, ...]]:
+        return as_new(self._model, new)
+
     def _at(self, task: Callable[..., Array], new: Any, count: int | None) -> Any:
-        points, batch = as_new(self._model, new)
+        points, batch = self._points(new)
         at = lambda values: _each(task, self, Points(values, points.rows), batch, None, (), count)
         return self._shaped(points.wrap(_for_any_count(at, points.values, len(batch))))
 
     def _fixed(self, new: Any, purpose: str) -> tuple[Points, tuple[int, ...]]:
-        points, batch = as_new(self._model, new)
+        points, batch = self._points(new)
         check_fixed(jax.tree.leaves(points.values)[0].shape, "new", purpose)
         return points, batch
 
     def _shaped(self, result: Any) -> Any:
-        p = self._model.outputs
-        if not self._by_output or p is None:
-            return result
-        if isinstance(result, Ragged):
-            values = result.values.reshape(result.capacity // p, p, *result.values.shape[1:])
-            return result._replace(
-                values=jnp.moveaxis(values, 1, -1),
-                lengths=result.lengths // p,
-                segment_ids=result.segment_ids[p - 1 :: p],
-                max_length=result.max_length and result.max_length // p,
-            )
-        return result.reshape(*result.shape[:-1], result.shape[-1] // p, p)
+        return shaped(result, self._model.outputs if self._by_output else None)
 
     def _refuse_graph(self, method: str) -> None:
         if self._model.graph is not None:
@@ -171,6 +163,21 @@ class Posterior(eqx.Module):
                 "from its own neighbours. Use mean and variance, or condition a process without "
                 "graph= on the observations near the new points."
             )
+
+
+def shaped(result: Any, p: int | None) -> Any:
+    """A flat `result`, with an axis for `p` outputs."""
+    if p is None:
+        return result
+    if isinstance(result, Ragged):
+        values = result.values.reshape(result.capacity // p, p, *result.values.shape[1:])
+        return result._replace(
+            values=jnp.moveaxis(values, 1, -1),
+            lengths=result.lengths // p,
+            segment_ids=result.segment_ids[p - 1 :: p],
+            max_length=result.max_length and result.max_length // p,
+        )
+    return result.reshape(*result.shape[:-1], result.shape[-1] // p, p)
 
 
 def less_trend(model: Model, centred: Array, trend: Trend | None, coefficients: Any) -> Array:
@@ -221,10 +228,10 @@ def _mean(p: Any, new: Points, key: None, count: int | None) -> Float[Array, " m
     return model.mean_at(new) + found
 
 
-def _uncertainty(p: Any, new: Points, weights: Operator | None = None) -> Float[Array, "m p"]:
-    """A root of the trend's share of the covariance. `weights` are those of neighbours."""
-    if weights is not None:
-        return p._trend.uncertainty(p._model, new, lambda b, _: weights._matmul(b))
+def _uncertainty(p: Any, new: Points, kriged: Kriged | None = None) -> Float[Array, "m p"]:
+    """A root of the trend's share of the covariance."""
+    if kriged is not None:
+        return p._trend.uncertainty(p._model, new, lambda b, _: kriged.times(b))
     explained = Conditional.of(p._model, p._factorization, new).explained
     return p._trend.uncertainty(p._model, new, explained)
 
@@ -238,10 +245,11 @@ def _coefficients(p: Any, new: None, key: None, option: None) -> tuple[Array, Ar
 
 def _variance(p: Any, new: Points, key: None, count: int | None) -> Float[Array, " m"]:
     if count is not None:
-        _, found, weights = from_neighbors(p._model, p._residual, new, count)
+        kriged = from_neighbors(p._model, p._residual, new, count)
+        found = kriged.variance
     else:
-        found, weights = _conditional.covariance(p._model, p._factorization, new)._diagonal(), None
-    return found if p._trend is None else found + jnp.sum(_uncertainty(p, new, weights) ** 2, 1)
+        found, kriged = _conditional.covariance(p._model, p._factorization, new)._diagonal(), None
+    return found if p._trend is None else found + jnp.sum(_uncertainty(p, new, kriged) ** 2, 1)
 
 
 def _covariance(p: Any, new: Points, key: None, option: None) -> Operator:

@@ -14,10 +14,20 @@ from structops._core.errors import check, spoiled
 from structops._core.meshes import on_any_mesh
 from structops.gp._arguments import as_keys, as_model, as_shape, as_targets
 from structops.gp._draws import as_samples, prior_draws
+from structops.gp._laplace.process import LaplacePosterior, approximate
 from structops.gp._model import Model, flat, over_batches
 from structops.gp._posterior import Posterior, less_trend
 from structops.gp._resolution import UNRESOLVED, is_unresolved
-from structops.gp._trend import UNDETERMINED, Design, Trend, combined, information, inner, total
+from structops.gp._trend import (
+    UNDETERMINED,
+    Design,
+    Trend,
+    checked_design,
+    combined,
+    information,
+    inner,
+    total,
+)
 from structops.linalg import Neighbors, factorize, inv_quad_logdet
 from structops.linalg._protocol import Solver, compiled, nan_if_failed
 from structops.operators._base import Operator
@@ -116,24 +126,46 @@ class GaussianProcess(eqx.Module):
         model = self._model
         y, by_output = as_targets(model, y)
         centred = over_batches(_centred, (model, model.batch), (y, y.shape[:-1]))
-        if model.graph is not None and model.trend is None:
-            return Posterior(model, None, centred, None, None, None, by_output)
-        prepare = lambda model: factorize(_covariance(model), solver=model.solver)
-        f = over_batches(prepare, (model, model.batch))
-        batch, trend, coefficients, residual = centred.shape[:-1], None, None, centred
-        if model.trend is not None:
-            trend = over_batches(lambda both: _trend(*both), ((model, f), model.batch))
-            given = ((model, trend), model.batch), (centred, batch)
-            coefficients, residual = over_batches(_estimate, *given)
-        solve = lambda shared, b: shared[0].solve(shared[1], b)
-        weights = over_batches(solve, ((model, f), model.batch), (residual, batch))
-        if model.graph is not None:
-            return Posterior(model, None, centred, trend, coefficients, weights, by_output)
-        test = lambda shared, solved: is_unresolved(*shared, solved)
-        given = ((model, f), model.batch), ((residual, weights), batch)
-        lost = check(over_batches(test, *given), UNRESOLVED)
-        model = eqx.tree_at(lambda m: m.kernel, model, spoiled_operator(model.kernel, lost))
-        return Posterior(model, f, centred, trend, coefficients, spoiled(weights, lost), by_output)
+        return _conditioned(model, centred, by_output)
+
+    @on_any_mesh
+    def laplace(self, log_likelihood: Callable[[Any], Any]) -> LaplacePosterior:
+        """The posterior under any likelihood, by `so.laplace`, with its `log_prob` and `mode`.
+
+        `log_likelihood(f)` gives one term a point, of which term i depends on `f[i]` alone. `f`
+        includes the noise, which may be 0, and has the form that targets would have. The
+        coefficients of a trend are integrated out with it.
+
+        Example:
+            >>> import jax, jax.numpy as jnp, structops as so
+            >>> x = jnp.linspace(-3.0, 3.0, 20)
+            >>> gp = so.GaussianProcess(so.kernels.RBF(2.0, 9.0), x, noise=0.0)
+            >>> posterior = gp.laplace(lambda f: jax.nn.log_sigmoid(jnp.sign(x) * f))
+            >>> print(jax.nn.sigmoid(posterior.mean(jnp.array([-2.0, 0.0, 2.0]))).round(1))
+            [0.  0.5 1. ]
+        """
+        return approximate(self._model, log_likelihood, _conditioned)
+
+
+def _conditioned(model: Model, centred: Float[Array, "*batch n"], by_output: bool) -> Posterior:
+    batch, trend, coefficients, residual = centred.shape[:-1], None, None, centred
+    if model.graph is not None and model.trend is None:
+        return Posterior(model, None, centred, None, None, None, by_output)
+    prepare = lambda model: factorize(_covariance(model), solver=model.solver)
+    f = over_batches(prepare, (model, model.batch))
+    if model.trend is not None:
+        trend = over_batches(lambda both: _trend(*both), ((model, f), model.batch))
+        given = ((model, trend), model.batch), (centred, batch)
+        coefficients, residual = over_batches(_estimate, *given)
+    solve = lambda shared, b: shared[0].solve(shared[1], b)
+    weights = over_batches(solve, ((model, f), model.batch), (residual, batch))
+    if model.graph is not None:
+        return Posterior(model, None, centred, trend, coefficients, weights, by_output)
+    test = lambda shared, solved: is_unresolved(*shared, solved)
+    given = ((model, f), model.batch), ((residual, weights), batch)
+    lost = check(over_batches(test, *given), UNRESOLVED)
+    model = eqx.tree_at(lambda m: m.kernel, model, spoiled_operator(model.kernel, lost))
+    return Posterior(model, f, centred, trend, coefficients, spoiled(weights, lost), by_output)
 
 
 _covariance = compiled(Model.covariance)
@@ -144,13 +176,7 @@ def _centred(model: Model, y: Float[Array, " n"]) -> Float[Array, " n"]:
     return model.observed(y.astype(model.dtype) - model.mean_at(model.points))
 
 
-_design, _information = compiled(Design.of), compiled(information)
-
-
-def checked_design(model: Model) -> Design:
-    design = _design(model)
-    lost = check(design.is_dependent, UNDETERMINED)
-    return design._replace(columns=spoiled(design.columns, lost))
+_information, _inner = compiled(information), compiled(inner)
 
 
 def _trend(model: Model, f: Any) -> Trend:
@@ -158,9 +184,6 @@ def _trend(model: Model, f: Any) -> Trend:
     solved = model.solve(f, design.columns)
     root, _, failed = _information(model.rows, _inner(model.rows, design.columns, solved))
     return Trend(design, solved, spoiled(root, check(failed, UNDETERMINED)))
-
-
-_inner = compiled(inner)
 
 
 @compiled
@@ -190,7 +213,8 @@ def _columns(model: Model, design: Design, y: Float[Array, " n"]) -> tuple[Array
     Quadratic forms of those sums give their products, and compile far sooner than a solve does.
     """
     rows, p = model.rows, design.columns.shape[1]
-    left = design.fitted(rows, _centred(model, y)[:, None])[1]
+    left = _centred(model, y)[:, None]  # Taking any trend from it changes only the rounding.
+    left -= combined(rows, design.columns, constant(inner(rows, design.columns, left)))
     unit = jnp.sqrt(total(rows, constant(left) ** 2))[..., None]
     unit = jnp.where(unit > 0, unit, 1)
     columns = jnp.hstack([design.columns, combined(rows, left, 1 / unit)])

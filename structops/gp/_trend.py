@@ -19,7 +19,9 @@ from jaxtyping import Array, Bool, Float
 
 from structops import ragged
 from structops._core.derivatives import constant, reciprocal
+from structops._core.errors import check, spoiled
 from structops.gp._model import Model, Points
+from structops.linalg._protocol import compiled
 from structops.ragged._layout import lookup
 from structops.ragged._ragged import Ragged
 from structops.ragged._segments import add_up
@@ -129,10 +131,14 @@ class Design(NamedTuple):
         """What the features' Gram matrix has beyond that of the columns, in any inner product."""
         return -2 * jnp.sum(jnp.log(self.basis.before) + jnp.log(self.basis.after), axis=-1)
 
-    def fitted(self, rows: Ragged | None, y: Float[Array, "n k"]) -> tuple[Array, Array]:
-        """The coefficients of ordinary least squares, as constants, and what they leave of `y`."""
-        found = constant(inner(rows, self.columns, y))
-        return found, y - combined(rows, self.columns, found)
+
+_design = compiled(Design.of)
+
+
+def checked_design(model: Model) -> Design:
+    design = _design(model)
+    lost = check(design.is_dependent, UNDETERMINED)
+    return design._replace(columns=spoiled(design.columns, lost))
 
 
 def information(rows: Ragged | None, gram: Array) -> tuple[Array, Array, Bool[Array, "*segments"]]:
@@ -153,8 +159,10 @@ class Trend(NamedTuple):
     root: Float[Array, "*segments p p"]  # Of the coefficients' covariance, in the design's basis.
 
     def estimate(self, rows: Ragged | None, y: Float[Array, "n k"]) -> Float[Array, "... p k"]:
-        first, left = self.design.fitted(rows, y)
-        return first + self.root @ (self.root.mT @ inner(rows, self.solved, left))
+        """The second pass finds what the first lost to the rounding of uncentred targets."""
+        once = lambda y: self.root @ (self.root.mT @ inner(rows, self.solved, y))
+        first = constant(once(y))
+        return first + once(y - combined(rows, self.design.columns, first))
 
     def at(self, model: Model, new: Points) -> Float[Array, "m p"]:
         return self.design.basis.of(model.features_at(new), new.rows)

@@ -15,7 +15,12 @@ from structops.gp._draws import NEGATIVE
 from structops.gp._model import Model, Points
 from structops.linalg import cholesky, eigh, solve
 from structops.operators import psd
-from structops.operators._recognition.low_rank import as_thin
+from structops.operators._recognition.low_rank import Thin, as_thin
+
+
+def root_of_variance(v: Array) -> Array:
+    """The root of a trace more than 0, so that its square has the right slope there."""
+    return jnp.sqrt(v + jnp.where(v == 0, jnp.finfo(v.dtype).tiny ** 0.5, 0).astype(v.dtype))
 
 
 def posterior_root(
@@ -28,12 +33,22 @@ def posterior_root(
     thin, dtype = as_thin(model.matrix(model.points, new)), model.dtype
     if thin is None or 2 * thin.rank > len(model.kernel):
         return None
-    outer = thin.outer(dtype)
-    prior = sqrt(guarded(outer.each_scale, ~(outer.each_scale >= 0), NEGATIVE))[None]
-    noise = model.observed(jnp.broadcast_to(model.noise, len(outer.u)).astype(dtype))
+    noise = model.observed(model.positive_noise)
     least = jnp.finfo(dtype).eps * constant(noise).max()
     noise = model.observed(jnp.where(noise > 0, noise, least), 1)
-    seen = model.observed(outer.u) * prior / jnp.sqrt(noise)[:, None]
+    return root_by_weights(thin, noise, sqrt, model.observed)
+
+
+def root_by_weights(
+    thin: Thin,
+    noise: Float[Array, " n"],
+    sqrt: Callable[[Array], Array] = root_of_variance,
+    observed: Callable[[Array], Array] = lambda rows: rows,
+) -> Float[Array, "m r"]:
+    """The same at the columns of `thin`, given those of its rows that are `observed`."""
+    outer, dtype = thin.outer(noise.dtype), noise.dtype
+    prior = sqrt(guarded(outer.each_scale, ~(outer.each_scale >= 0), NEGATIVE))[None]
+    seen = observed(outer.u) * prior / jnp.sqrt(noise)[:, None]
     # The precision of the weights is `stackedᵀ stacked`. In the basis `whitening`, it is near the
     # identity, and so forming it loses nothing.
     stacked = jnp.vstack([seen, jnp.eye(thin.rank, dtype=dtype)])

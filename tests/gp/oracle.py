@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy.optimize
 import scipy.spatial
 
 import structops as so
@@ -74,6 +75,35 @@ def kriged(formula, features, x, noise, y, new):
     criterion = y @ solved[:n] + np.linalg.slogdet(system)[1] + (n - p) * np.log(2 * np.pi)
     covariance = formula(new, new) - cross.T @ np.linalg.solve(system, cross)
     return Kriged(-criterion / 2, cross.T @ solved, covariance, solved[n:], -inverse[n:, n:])
+
+
+class Approximation(NamedTuple):
+    log_prob: float
+    mode: np.ndarray
+    covariance: np.ndarray
+    slopes: np.ndarray
+    w: np.ndarray
+    coefficients: np.ndarray
+
+
+def laplace(likelihood, covariance, mean=0.0, features=None):
+    """By SciPy's trust region, on white unknowns and flat coefficients.
+
+    `likelihood(f)` gives the terms, their slopes and minus their second derivatives.
+    """
+    values, vectors = np.linalg.eigh(covariance)
+    h = np.zeros((len(values), 0)) if features is None else features
+    a = np.hstack([vectors * np.sqrt(np.maximum(values, 0))[None], h])
+    prior = np.append(np.ones(len(values)), np.zeros(h.shape[1]))
+    at = lambda u: likelihood(mean + a @ u)
+    loss, slope = lambda u: prior @ u**2 / 2 - at(u)[0].sum(), lambda u: prior * u - at(u)[1] @ a
+    hessian = lambda u: np.diag(prior) + a.T * at(u)[2] @ a
+    u = scipy.optimize.minimize(loss, 0 * prior, jac=slope, hess=hessian, method="trust-exact").x
+    for _ in range(3):
+        u -= np.linalg.solve(hessian(u), slope(u))
+    value = -loss(u) - np.linalg.slogdet(hessian(u))[1] / 2 + h.shape[1] * np.log(2 * np.pi) / 2
+    spread = a @ np.linalg.solve(hessian(u), a.T)
+    return Approximation(value, mean + a @ u, spread, *at(u)[1:], u[len(values) :])
 
 
 def left_out(formula, x, noise, y, indices, mean=0.0):

@@ -1,0 +1,1 @@
+"""Laplace's approximation, for any likelihood on any Gaussian prior."""
