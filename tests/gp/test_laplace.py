@@ -1,6 +1,7 @@
 """`so.laplace` and `GaussianProcess.laplace`, against a dense optimisation by SciPy."""
 
 import io
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -171,6 +172,19 @@ def test_a_batch_of_processes_with_a_trend(has_graph, rng, x64):
     estimate, covariance = posterior.coefficients()
     assert_allclose(estimate[1], want.coefficients, atol=1e-8)
     assert_allclose(covariance[1], there.their_covariance, atol=1e-8)
+
+
+@pytest.mark.full
+def test_a_large_graph_is_laplaces_method_on_vecchias_matrix(rng, x64, unoptimised):
+    x = rng.uniform(0, 5, (520, 2))
+    y, graph = rng.poisson(np.exp(4 * np.sin(x[:, 0]))), so.neighbors(x, m=4)
+    process = so.GaussianProcess(K, x, 0.0, graph=graph, trend=line)
+    value, mode = jax.jit(
+        lambda: operator.attrgetter("log_prob", "mode")(process.laplace(poisson(y)[0]))
+    )()
+    want = oracle.laplace(poisson(y)[1], np.asarray(process.covariance.to_dense()), 0, lines(x))
+    assert_allclose(value, want.log_prob, atol=1e-6)
+    assert_allclose(mode, want.mode, atol=1e-7)
 
 
 @full

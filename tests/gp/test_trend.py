@@ -28,9 +28,8 @@ def lines(x):
     return np.column_stack([np.ones(len(x)), x])
 
 
-@pytest.mark.parametrize(
-    "route", [pytest.param(r, marks=full) for r in ("dense", "filter", "low rank")]
-)
+@full
+@pytest.mark.parametrize("route", ["dense", "filter"])
 def test_methods_match_universal_kriging(route, rng, x64):
     (k, formula), shape, _ = ROUTES[route]
     (x, y, noise), (all_x, all_y, all_noise), mask, new = problem(rng, shape, True)

@@ -56,7 +56,7 @@ class Precision(Prior):
         """With no design. Through the precision, its effect doesn't cancel where `w` is large."""
         return jnp.zeros_like(mean), self.op @ mean, mean[..., :0, :]
 
-    def system(self, w: Column, signed: bool) -> System:
+    def system(self, w: Column, is_final: bool) -> System:
         if self.design is None:
             whole = self.op.add_diagonal(w[..., 0])
         else:

@@ -64,7 +64,7 @@ class Prior(eqx.Module):
 
     @property
     def takes_negative(self) -> bool:
-        """Whether `system` serves negative curvatures, if it is told that they are `signed`."""
+        """Whether the final `system` serves negative curvatures."""
         return True
 
     @abc.abstractmethod
@@ -80,7 +80,8 @@ class Prior(eqx.Module):
         raise NotImplementedError
 
     @abc.abstractmethod
-    def system(self, w: Column, signed: bool) -> System: ...
+    def system(self, w: Column, is_final: bool) -> System:
+        """One that `is_final` is exact. Any other serves the search, whose `w` is positive."""
 
     def is_saddle(self, w: Column) -> Bool[Array, "*batch"]:
         """Whether the posterior's precision is indefinite, if `system` would not notice."""
@@ -117,8 +118,8 @@ class Covariance(Prior):
     def takes_negative(self) -> bool:
         return self.rows is None and isinstance(self.solver_for(True), LU)
 
-    def solver_for(self, signed: bool) -> Solver | None:
-        return LU() if signed and self.is_dense and self.solver is None else self.solver
+    def solver_for(self, is_final: bool) -> Solver | None:
+        return LU() if is_final and self.is_dense and self.solver is None else self.solver
 
     def zero(self, f: Column) -> None:
         return None
@@ -132,8 +133,8 @@ class Covariance(Prior):
     def _noisy(self, noise: Column) -> Operator:
         return self.op.add_diagonal(Points(None, self.rows).wrap(noise[..., 0]))
 
-    def system(self, w: Column, signed: bool) -> System:
-        f, solve = prepared(self._noisy(1 / w), self.solver_for(signed), self.rows)
+    def system(self, w: Column, is_final: bool) -> System:
+        f, solve = prepared(self._noisy(1 / w), self.solver_for(is_final), self.rows)
         weak = jnp.abs(w) * self.scale < float(jnp.finfo(w.dtype).eps) ** (1 / 3)
         weak &= True if self.rows is None else self.rows.slot_mask[:, None]
 
@@ -221,15 +222,15 @@ class Trended(Prior):
         own = jax.tree.map(jnp.add, self.base.unmet(state._replace(u=u)), shift)
         return own, inner(self.rows, self.columns, state.a)
 
-    def _parts(self, w: Column, signed: bool) -> tuple[System, State, Array, Array]:
+    def _parts(self, w: Column, is_final: bool) -> tuple[System, State, Array, Array]:
         """The base's system, its answer to each column, and the coefficients' root and logdet."""
-        base, columns = self.base.system(w, signed), self.columns + jnp.zeros_like(w)
+        base, columns = self.base.system(w, is_final), self.columns + jnp.zeros_like(w)
         pushed = base.step(jnp.zeros_like(columns), self.base.shifted(columns))
         root, logdet, failed = information(self.rows, -inner(self.rows, columns, pushed.a))
         return base, pushed, *guarded((root, logdet), failed, NO_MODE)
 
-    def system(self, w: Column, signed: bool) -> System:
-        (base, pushed, root, more), rows = self._parts(w, signed), self.rows
+    def system(self, w: Column, is_final: bool) -> System:
+        (base, pushed, root, more), rows = self._parts(w, is_final), self.rows
 
         def step(r: Array, unmet: Any) -> State:
             first = base.step(r, unmet and unmet[0])

@@ -9,33 +9,27 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from structops._core.arrays import is_traced
-from structops._core.derivatives import constant
 from structops._core.errors import raise_if
 from structops._core.meshes import on_any_mesh
 from structops._core.unchecked import unchecked
 from structops.gp._arguments import as_new
 from structops.gp._laplace.fit import Laplace, by_covariance
+from structops.gp._laplace.graph import by_graph
 from structops.gp._laplace.likelihood import Likelihood, as_likelihood
-from structops.gp._laplace.precision import Precision
 from structops.gp._laplace.priors import Prior, Trended
 from structops.gp._model import Model, Points, flat, over_batches
 from structops.gp._neighbors import from_neighbors
 from structops.gp._posterior import Posterior, less_trend, shaped
 from structops.gp._resolution import UNRESOLVED
 from structops.gp._trend import checked_design
-from structops.linalg import inv, vecchia
 from structops.linalg._protocol import compiled
-from structops.operators import Diagonal, Sparse, psd
 from structops.operators._indexing.selection import map_chunks
 from structops.ragged._ragged import Ragged
 
-_MOST_TRACED = 4096  # Up to this many points, a traced graph's precision is factorised densely.
 _WIDER = 8  # A solve is quick only on many columns at once.
 
 
@@ -126,7 +120,7 @@ def approximate(
     model: Model, log_likelihood: Any, condition: Callable[..., Any]
 ) -> LaplacePosterior:
     """`condition(model, centred, by_output)` gives the posterior of a regression."""
-    prior = _by_graph(model) if model.graph is not None else _by_kernel(model)
+    prior = by_graph(model) if model.graph is not None else _by_kernel(model)
     if model.trend is not None:
         design = over_batches(checked_design, (model, model.batch))
         prior = Trended(prior.rows, prior.scale, prior, design.columns, design.logdet)
@@ -190,39 +184,3 @@ def _regression(
         return model, model.observed(f + (slopes / w)[:, 0])
 
     return over_batches(one, (model, model.batch), ((f, slopes, w), f.shape[:-1]))
-
-
-def _by_graph(model: Model) -> Prior:
-    """The precision `Bᵀ D⁻¹ B`, with concrete positions, so that its factor is sparse."""
-    n, batch = model.kernel.shape[-1], model.batch
-    if is_traced(model.graph) and n > _MOST_TRACED:
-        raise ValueError(
-            f"graph must be concrete for laplace on more than {_MOST_TRACED:,} points, since the "
-            "sparse factor is planned from it, but got a traced one. Close over the graph in the "
-            "jitted function, instead of passing it in."
-        )
-    with jax.ensure_compile_time_eval():
-        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), model.kernel)
-        indices = unchecked(vecchia)(blank, model.graph).indices  # type: ignore[arg-type]
-        own = jnp.broadcast_to(jnp.arange(n, dtype=indices.dtype)[:, None], (*batch, n, 1))
-        columns = jnp.concatenate([own, jnp.where(indices < 0, own, indices)], axis=-1)
-        rows, columns = (a.reshape(*batch, -1) for a in jnp.broadcast_arrays(own, columns))
-    values, precisions, logdet, scale, none = _conditionals(model)
-    b = Sparse(values, rows, columns, (n, n))
-    op = psd(b.mT @ Diagonal(precisions) @ b)
-    return Precision(None, scale, op, None, none, none.mT, model.solver, logdet)
-
-
-@compiled
-def _conditionals(model: Model) -> tuple[Array, ...]:
-    """The entries of `B`, `D⁻¹`, the logdet, a typical variance, and an empty constraint."""
-
-    def one(model: Model) -> tuple[Array, ...]:
-        inverse: Any = inv(model.covariance())
-        b, variances = inverse.innovations, inverse.variances.astype(model.dtype)
-        weights = jnp.where(b.indices < 0, 0, b.weights).T.astype(model.dtype)
-        values = jnp.pad(-weights, [(0, 0), (1, 0)], constant_values=1).ravel()
-        scale = constant(variances).max(initial=0)[None, None]  # The first point's is its own.
-        return values, 1 / variances, -jnp.log(variances).sum(), scale, variances[None][:0]
-
-    return over_batches(one, (model, model.batch))
