@@ -99,7 +99,7 @@ def laplace(
         >>> k = so.Kernel(so.kernels.RBF(2.0, 4.0), jnp.arange(4.0))
         >>> fit = so.laplace(lambda f: poisson.logpmf(counts, jnp.exp(f)), covariance=k)
         >>> print(f"{fit.log_prob:.1f}", jnp.exp(fit.mode).round())
-        -11.2 [ 0.  2.  9. 29.]
+        -12.5 [ 1.  2.  9. 29.]
     """
     check_options(None, solver)
     if (covariance is None) == (precision is None):

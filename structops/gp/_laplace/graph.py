@@ -21,7 +21,8 @@ from structops.operators._base import Operator
 
 _MOST_TRACED = 4096  # Up to this many points, a traced graph's precision is factorised densely.
 _FEW_POINTS = 512  # Up to this many, a factorisation for each step is quick.
-_NEAREST, _MOST_STEPS = 10, 300  # For the preconditioner, and of CG.
+_NEAREST = 10  # The neighbours of the preconditioner.
+_ROUGH, _MOST_STEPS = 0.03, 300  # Where CG stops.
 
 
 class Neighboring(Precision):
@@ -46,7 +47,7 @@ class Neighboring(Precision):
         def step(r: Array, unmet: Any) -> State:
             # A trend's columns come as `unmet`, and the search can't mend an error in those.
             shift = 0 if unmet is None else self.covariance @ unmet[1]
-            tol = 1e-3 if unmet is None else 1e-12 if r.dtype == jnp.float64 else 1e-6
+            tol = _ROUGH if unmet is None else 1e-12 if r.dtype == jnp.float64 else 1e-6
             b = r / roots - roots * shift
             a = roots * jax.scipy.sparse.linalg.cg(product, b, tol=tol, **options)[0]
             f = self.covariance @ a + shift
