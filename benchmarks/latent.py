@@ -56,9 +56,7 @@ def verbagg():
     output = subprocess.run(["Rscript", "-e", GLMMTMB, path], capture_output=True, check=True)
     theirs, expected = map(float, output.stdout.split())
     value = 100 * found.fun
-    print(
-        f"deviance {value:.4f}, glmmTMB's {-expected:.4f}; deviations {np.exp(found.x[:2]).round(4)}"
-    )
+    print(f"deviance {value:.4f}, glmmTMB's {-expected:.4f}; sds {np.exp(found.x[:2]).round(4)}")
     print(f"fit {ours:.2f} s in {found.nfev} steps, after {compiling:.1f} s of compiling")
     print(f"glmmTMB {theirs:.2f} s; ratio {theirs / ours:.1f}")
     assert abs(value + expected) < 1e-3

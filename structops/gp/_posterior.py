@@ -207,8 +207,9 @@ def _each(
     """`task(posterior, new, key, option)` for each member."""
 
     def one(shared: Any, targets: Any, new: Any, key: Any) -> Any:
-        (model, f, trend), (centred, *solved) = shared, targets
-        return task(Posterior(model, f, centred, trend, *solved, False), new, key, option)
+        (model, f, trend), (centred, coefficients, weights) = shared, targets
+        member = Posterior(model, f, centred, trend, coefficients, weights, False)
+        return task(member, new, key, option)
 
     broadcast_batches(y=p._centred.shape[:-1], new=batch)
     shared = (p._model, p._factorization, p._trend), p._model.batch

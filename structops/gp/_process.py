@@ -155,8 +155,8 @@ def _conditioned(model: Model, centred: Float[Array, "*batch n"], by_output: boo
     f = over_batches(prepare, (model, model.batch))
     if model.trend is not None:
         trend = over_batches(lambda both: _trend(*both), ((model, f), model.batch))
-        given = ((model, trend), model.batch), (centred, batch)
-        coefficients, residual = over_batches(_estimate, *given)
+        shared = (model, trend), model.batch
+        coefficients, residual = over_batches(_estimate, shared, (centred, batch))
     solve = lambda shared, b: shared[0].solve(shared[1], b)
     weights = over_batches(solve, ((model, f), model.batch), (residual, batch))
     if model.graph is not None:

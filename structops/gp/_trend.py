@@ -81,7 +81,7 @@ class Basis(NamedTuple):
     def of(self, h: Float[Array, "... m p"], rows: Ragged | None) -> Float[Array, "... m p"]:
         """The features `h` in this basis. One matrix product would round far more."""
 
-        def step(h: Array, given: tuple[Array, Array]) -> tuple[Array, None]:
+        def step(h: Array, given: Any) -> tuple[Array, None]:
             return h - h[..., given[0], None] * spread(rows, given[1]), None
 
         order = np.tile(np.arange(h.shape[-1]), 2)

@@ -79,7 +79,7 @@ class Limits(NamedTuple):
 
 
 class _Search(NamedTuple):
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     outcome: Int[Array, "*batch 1 1"]
     error: Each
     state: State
@@ -187,7 +187,7 @@ def _search(problem: Problem) -> tuple[State, Limits, Int[Array, "*batch"]]:
             is_flat = (jnp.abs(along(w)) < 30 * eps * at_first) & ~is_settled
             outcome = jnp.where(is_flat, int(Outcome.NO_MODE), outcome)
         outcome = jnp.where(runs, jnp.where(is_stuck, int(Outcome.STUCK), outcome), now.outcome)
-        return _Search(now.count + 1, outcome, error, state, local, w)
+        return _Search(now.steps + 1, outcome, error, state, local, w)
 
     is_finite = jnp.isfinite(jnp.stack(start)).all(axis=(0, -2))[..., None]
     first = _Search(
@@ -198,7 +198,7 @@ def _search(problem: Problem) -> tuple[State, Limits, Int[Array, "*batch"]]:
         start,
         _first_curvatures(problem, zeros, start, _floor(start_unit)),
     )
-    goes_on = lambda now: (now.count < _MOST_STEPS) & any_over_vmap(now.outcome == Outcome.RUNNING)
+    goes_on = lambda now: (now.steps < _MOST_STEPS) & any_over_vmap(now.outcome == Outcome.RUNNING)
     _, outcome, _, state, local, _ = jax.lax.while_loop(goes_on, iterate, first)
 
     size = _largest(jnp.maximum(jnp.abs(start.curvatures), jnp.abs(local.curvatures)))
@@ -223,10 +223,10 @@ def _mode(problem: Problem, limits: Limits, state: State) -> State:
 @full_precision
 def _mode_jvp(primals: Any, tangents: Any) -> tuple[State, State]:
     (problem, limits, _), state = primals, _mode(*primals)
+    w = limits.applied(problem.likelihood.curvatures(state.f))
     residuals = lambda p: (p.likelihood.slopes(state.f), p.prior.unmet(state))
     values, changes = eqx.filter_jvp(residuals, (problem,), (tangents[0],))
     filled = lambda x, change: (jnp.zeros_like(x) if change is None else change).astype(w.dtype)
-    w = limits.applied(problem.likelihood.curvatures(state.f))
     return state, problem.prior.system(w, True).step(*jax.tree.map(filled, values, changes))
 
 
