@@ -4,7 +4,7 @@ from structops import data, gp, interop, kernels, linalg, ragged, stochastic, te
 from structops._core.unchecked import unchecked
 from structops._plot import plot
 from structops._storage.files import load, save
-from structops.gp import GaussianProcess
+from structops.gp import GaussianProcess, laplace
 from structops.linalg import (
     CG,
     GMRES,
@@ -82,6 +82,7 @@ __all__ = [
     "inv_quad_logdet",
     "kernels",
     "kron",
+    "laplace",
     "linalg",
     "load",
     "logdet",

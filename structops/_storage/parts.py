@@ -17,7 +17,7 @@ _GIVEN = {
     Factorization: ("_op",),
     Inverse: ("_marker", "op"),
     Root: ("_marker", "op"),
-    Posterior: ("_model", "_centred"),
+    Posterior: ("_model", "_centred", "_fit"),
     Conditional: ("_marker", "model", "prior", "cross"),
 }
 

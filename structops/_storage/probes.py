@@ -44,7 +44,7 @@ def has_function(part: Any, is_nested: bool) -> bool:
     if isinstance(part, Operator) and not isinstance(part, Kernel):
         return isinstance(part, Function) or not parts.is_built_in(part)
     if isinstance(part, Model):
-        return isinstance(part.mean, Hoisted)
+        return isinstance(part.mean, Hoisted) or part.trend is not None
     if isinstance(part, Kernel) or (isinstance(part, Covariance) and not is_nested):
         inside = (x for _, x in parts.walk(part.k if isinstance(part, Kernel) else part))
         is_own = lambda x: isinstance(x, Hoisted) or (callable(x) and not parts.is_built_in(x))
@@ -99,8 +99,8 @@ def _probes(part: Any) -> list[Probe]:
 
 def _of_member(part: Any) -> Probe:
     if isinstance(part, Model):
-        x = part.kernel.x
-        return Probe(_at_points, (part.mean, jax.tree.map(lambda a: a[_places(len(a))], x)))
+        x = jax.tree.map(lambda a: a[_places(len(a))], part.kernel.x)
+        return Probe(_at_points, (part.mean, x)) if part.trend is None else Probe(_means, (part, x))
     if isinstance(part, Kernel):
         return Probe(_at_points, (part.k, *_pairs(part.x, part._y)))
     m, n = part.matrix_shape
@@ -154,6 +154,11 @@ def _loops(fn: Callable[[], Any]) -> bool:
 
 def _at_points(fn: Any, *points: Any) -> Any:
     return jax.vmap(lambda *points: fn(*points))(*points)
+
+
+def _means(model: Model, x: Any) -> Any:
+    points = model.points._replace(values=x, rows=None)
+    return jnp.column_stack([model.mean_at(points), model.features_at(points)])
 
 
 def _entries(op: Operator, rows: Any, columns: Any) -> Any:
