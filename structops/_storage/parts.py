@@ -18,7 +18,7 @@ _GIVEN = {
     Inverse: ("_marker", "op", "solver"),
     Root: ("_marker", "op"),
     MatrixFunction: ("_marker", "op", "f"),
-    Posterior: ("_model", "_centred"),
+    Posterior: ("_model", "_centred", "_fit"),
     Conditional: ("_marker", "model", "prior", "cross"),
 }
 

@@ -13,10 +13,11 @@ from jaxtyping import Array, Bool, Float
 from structops._core import printing
 from structops._core.arrays import result_dtype
 from structops._core.closure import Hoisted
+from structops._core.errors import guarded
 from structops.gp._masked import Masked
 from structops.kernels._input.admit import Frame
 from structops.kernels._points import count
-from structops.linalg import Factorization, Neighbors, vecchia
+from structops.linalg import LU, Factorization, Neighbors, vecchia
 from structops.linalg._protocol import Solver
 from structops.operators._base import Operator, Symmetry
 from structops.operators._matrices.kernel import Kernel
@@ -25,6 +26,11 @@ from structops.operators._ragged.kernel import RaggedKernel, ragged_kernel
 from structops.operators._recognition.series import is_long_series, split_linear
 from structops.ragged._layout import rows as by_row
 from structops.ragged._ragged import Ragged
+
+_NOT_CONCAVE = (
+    "The likelihood is not concave at the mode, so its posterior has no predictions from "
+    "neighbours, no samples at over 4,096 points, and only means for a kernel of few features."
+)
 
 
 class Points(NamedTuple):
@@ -53,6 +59,7 @@ class Model(eqx.Module):
     graph: Neighbors | None
     solver: Solver | None = eqx.field(static=True)
     frame: Frame = eqx.field(static=True)  # How new points are read.
+    trend: Hoisted | None = None
 
     def summary(self, owner: Any, **others: Any) -> str:
         """The text of a process or a posterior."""
@@ -101,9 +108,29 @@ class Model(eqx.Module):
         shape = count(points.values), self.outputs or 1
         return jnp.broadcast_to(values, shape).ravel().astype(self.dtype)
 
+    def features_at(self, points: Points) -> Float[Array, "m p"]:
+        """The trend's. Outputs have coefficients of their own, unless it gives a row for each."""
+        assert self.trend is not None
+        found = jax.vmap(self.trend)(as_given(points.values, self.frame, self.dtype))
+        parts = [(a[:, None] if a.ndim == 1 else a) for a in jax.tree.leaves(found)]
+        h = jnp.concatenate([part.astype(self.dtype) for part in parts], axis=-1)
+        if h.ndim == 3:
+            h = h.reshape(len(h) * h.shape[1], h.shape[2])
+        elif self.outputs:
+            h = jnp.eye(self.outputs, dtype=h.dtype)[None, :, :, None] * h[:, None, None]
+            h = h.reshape(len(h) * self.outputs, self.outputs * h.shape[-1])
+        return h if points.rows is None else jnp.where(points.rows.slot_mask[:, None], h, 0)
+
     def observed(self, values: Array, fill: Any = 0) -> Array:
         """`values`, with `fill` in the rows that are masked."""
         return values if self.mask is None else jnp.where(by_row(self.mask, values), values, fill)
+
+    @property
+    def positive_noise(self) -> Float[Array, " n"]:
+        """For a method that takes its root. Under LU, a Laplace posterior's may be negative."""
+        noise = jnp.broadcast_to(self.noise, len(self.kernel)).astype(self.dtype)
+        is_signed = isinstance(self.solver, LU)
+        return guarded(noise, self.observed(noise) < 0, _NOT_CONCAVE) if is_signed else noise
 
     @property
     def is_linear(self) -> bool:
@@ -142,6 +169,16 @@ class Model(eqx.Module):
         """The solve with the rows that are observed, given the factorised covariance."""
         x: Any = f.solve(self.points.wrap(self.observed(b)))
         return self.observed(flat(x))
+
+
+def as_given(points: Any, frame: Frame, dtype: np.dtype) -> Any:
+    """Points that are counted from the origins of `frame`, as counted from 0 again."""
+    fields, tree = jax.tree.flatten(points)
+    for i, origin in enumerate(frame.origins):
+        if origin is not None:
+            shift = np.reshape(origin, (1, *fields[i].shape[1:]))
+            fields[i] = fields[i].astype(dtype) + jnp.asarray(shift, dtype)
+    return jax.tree.unflatten(tree, fields)
 
 
 def flat(result: Any) -> Array:

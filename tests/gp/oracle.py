@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy.optimize
 import scipy.spatial
 
 import structops as so
@@ -54,6 +55,55 @@ def exact(formula, x, noise, y, new, mean=0.0):
     log_prob = -(centred @ weights + np.linalg.slogdet(2 * np.pi * a)[1]) / 2
     covariance = formula(new, new) - cross.T @ np.linalg.solve(a, cross)
     return Exact(log_prob, mean + cross.T @ weights, covariance)
+
+
+class Kriged(NamedTuple):
+    log_prob: float
+    mean: np.ndarray
+    covariance: np.ndarray
+    coefficients: np.ndarray
+    their_covariance: np.ndarray
+
+
+def kriged(formula, features, x, noise, y, new):
+    """Universal kriging from its bordered system, and the restricted likelihood."""
+    a, h, y = noisy(formula, x, noise), features(x), np.asarray(y, float)
+    (n, p), cross = h.shape, np.vstack([formula(x, new), features(new).T])
+    system = np.block([[a, h], [h.T, np.zeros((p, p))]])
+    inverse = np.linalg.inv(system)
+    solved = np.linalg.solve(system, np.append(y, np.zeros(p)))
+    criterion = y @ solved[:n] + np.linalg.slogdet(system)[1] + (n - p) * np.log(2 * np.pi)
+    covariance = formula(new, new) - cross.T @ np.linalg.solve(system, cross)
+    return Kriged(-criterion / 2, cross.T @ solved, covariance, solved[n:], -inverse[n:, n:])
+
+
+class Approximation(NamedTuple):
+    log_prob: float
+    mode: np.ndarray
+    covariance: np.ndarray
+    slopes: np.ndarray
+    w: np.ndarray
+    coefficients: np.ndarray
+
+
+def laplace(likelihood, covariance, mean=0.0, features=None):
+    """By SciPy's trust region, on white unknowns and flat coefficients.
+
+    `likelihood(f)` gives the terms, their slopes and minus their second derivatives.
+    """
+    values, vectors = np.linalg.eigh(covariance)
+    h = np.zeros((len(values), 0)) if features is None else features
+    a = np.hstack([vectors * np.sqrt(np.maximum(values, 0))[None], h])
+    prior = np.append(np.ones(len(values)), np.zeros(h.shape[1]))
+    at = lambda u: likelihood(mean + a @ u)
+    loss, slope = lambda u: prior @ u**2 / 2 - at(u)[0].sum(), lambda u: prior * u - at(u)[1] @ a
+    hessian = lambda u: np.diag(prior) + a.T * at(u)[2] @ a
+    u = scipy.optimize.minimize(loss, 0 * prior, jac=slope, hess=hessian, method="trust-exact").x
+    for _ in range(3):
+        u -= np.linalg.solve(hessian(u), slope(u))
+    value = -loss(u) - np.linalg.slogdet(hessian(u))[1] / 2 + h.shape[1] * np.log(2 * np.pi) / 2
+    spread = a @ np.linalg.solve(hessian(u), a.T)
+    return Approximation(value, mean + a @ u, spread, *at(u)[1:], u[len(values) :])
 
 
 def left_out(formula, x, noise, y, indices, mean=0.0):
