@@ -20,7 +20,7 @@ from structops.operators._matrices.banded import Banded
 from structops.operators._matrices.dense import as_operator
 from structops.operators._matrices.sparse import Sparse
 from structops.operators._ragged.kernel import RaggedKernel
-from structops.ragged import Ragged
+from structops.ragged import Nested, Ragged
 
 _MAX_PANELS = 8
 _MAX_OUTLINES = 64
@@ -35,7 +35,7 @@ def plot(op: Any, *, ax: Any = None, max_size: int = 256) -> Any:
 
     Args:
         op: An operator or a matrix; a batch, of which the first eight members are drawn; or a
-            `Ragged`, whose elements are shown by their means.
+            `Ragged`, whose elements are shown by their means. Of a `Nested`, `inner` is drawn.
         ax: The axes to draw on, or one for each member drawn. By default, a new figure's.
         max_size: The most rows and columns to compute. A larger matrix is subsampled evenly; a
             `Sparse` or a `Banded` shows the largest entry of each cell instead.
@@ -57,6 +57,7 @@ def plot(op: Any, *, ax: Any = None, max_size: int = 256) -> Any:
     max_size = as_size(max_size, "max_size", 1)
     if isinstance(op, RaggedKernel):
         op = block_diag(op)
+    op = op.inner if isinstance(op, Nested) else op
     if isinstance(op, Ragged):
         return _draw_ragged(op, ax or plt.subplots(layout="constrained")[1], max_size)
 

@@ -9,6 +9,7 @@ from jaxtyping import Int
 
 from structops.data._checks import accepts, as_integer
 from structops.data._errors import explain, no_stopping
+from structops.ragged._nested import levels
 
 
 class Budget:
@@ -30,16 +31,19 @@ class Budget:
             )
         self._labels = ["" if fields is None else f"[{key!r}]" for key in keys]
         self._sources = [lengths if fields is None else lengths[key] for key in keys]
-        limits = []
+        limits = []  # For each field a number, or for a nested one a pair.
         for key, label, source in zip(keys, self._labels, self._sources, strict=True):
             limit = capacity[key] if isinstance(capacity, Mapping) else capacity
-            limits.append(as_integer(limit, f"capacity{label}", 1))
+            pair = isinstance(limit, tuple | list)
+            each = levels(limit, f"capacity{label}") if pair else [limit]
+            limits.append([as_integer(n, f"capacity{label}", 1) for n in each])
             if stream and not callable(source):
                 raise TypeError(
                     f"with a stream, lengths{label} must be a function from a sample to its "
                     f"length, got a {type(source).__name__}"
                 )
-        self.capacity: Int[np.ndarray, "fields"] = np.array(limits)
+        self._limits = limits
+        self.capacity: Int[np.ndarray, "fields"] = np.concatenate(limits)
 
     def bind(
         self, collate: Callable[..., Any], batch_size: int, longest: Int[np.ndarray, "fields"]
@@ -47,9 +51,9 @@ class Budget:
         """`collate`, with each bound that it takes and doesn't have yet."""
 
         def by_field(values: np.ndarray) -> Any:
-            if self._fields is None:
-                return values.item()
-            return dict(zip(self._fields, values.tolist(), strict=True))
+            rest = iter(values.tolist())
+            each = [next(rest) if len(n) == 1 else (next(rest), next(rest)) for n in self._limits]
+            return each[0] if self._fields is None else dict(zip(self._fields, each, strict=True))
 
         bounds = {
             "capacity": by_field(self.capacity),
@@ -63,12 +67,16 @@ class Budget:
     def lengths_of(self, sample: Any) -> Int[np.ndarray, "fields"]:
         """The lengths of one sample of a stream."""
         lengths = []
-        for label, fn, limit in zip(self._labels, self._sources, self.capacity, strict=True):
-            lengths.append(as_integer(fn(sample), f"the result of lengths{label}", 0))
-            if lengths[-1] > limit:
-                raise ValueError(
-                    f"lengths{label} must be at most the capacity {limit}, got {lengths[-1]}"
-                )
+        for label, fn, limits in zip(self._labels, self._sources, self._limits, strict=True):
+            name, result = f"the result of lengths{label}", fn(sample)
+            if len(limits) == 2 and np.shape(result) != (2,):
+                raise ValueError(f"{name} must be a pair, as capacity is, got {result!r}")
+            for length, limit in zip(result if len(limits) == 2 else [result], limits, strict=True):
+                lengths.append(as_integer(length, name, 0))
+                if length > limit:
+                    raise ValueError(
+                        f"lengths{label} must be at most the capacity {limit}, got {length}"
+                    )
         return np.array(lengths)
 
     def measure(self, dataset: Any, size: int, skip: bool) -> Int[np.ndarray, "samples fields"]:
@@ -77,13 +85,14 @@ class Budget:
         With `skip`, a sample that raises counts as the longest, in case it loads another time.
         """
         columns: list[Any] = [[] if callable(source) else source for source in self._sources]
-        functions = [pair for pair in zip(self._sources, columns, strict=True) if callable(pair[0])]
+        parts = zip(self._sources, columns, self._limits, strict=True)
+        functions = [part for part in parts if callable(part[0])]
         failed = []
         for index in range(size if functions else 0):
             try:
                 with no_stopping("the dataset or lengths"):
                     sample = dataset[index]
-                    lengths = [fn(sample) for fn, _ in functions]
+                    lengths = [fn(sample) for fn, _, _ in functions]
             except Exception as error:
                 if not skip:
                     explain(error, f"While measuring the sample at index {index}.")
@@ -92,27 +101,29 @@ class Budget:
                 if len(failed) == size:
                     explain(error, "No sample could be measured.")
                     raise
-                lengths = [0] * len(functions)
-            for (_, column), length in zip(functions, lengths, strict=True):
+                lengths = [0 if len(limits) == 1 else (0, 0) for _, _, limits in functions]
+            for (_, column, _), length in zip(functions, lengths, strict=True):
                 column.append(length)
-        parts = zip(self._labels, columns, self.capacity, strict=True)
-        table = np.stack([_column(*part, size) for part in parts], axis=1)
-        measured = list(map(callable, self._sources))
+        parts = zip(self._labels, columns, self._limits, strict=True)
+        table = np.hstack([_columns(*part, size) for part in parts])
+        measured = np.repeat(list(map(callable, self._sources)), list(map(len, self._limits)))
         table[failed] = np.where(measured, table.max(axis=0, initial=0), table[failed])
         return table
 
 
-def _column(label: str, lengths: Any, capacity: int, size: int) -> Int[np.ndarray, "samples"]:
-    column = np.asarray(lengths)
-    if column.shape != (size,) or (size and column.dtype.kind not in "iu"):
+def _columns(label: str, lengths: Any, limits: list[int], size: int) -> Int[np.ndarray, "n levels"]:
+    given, pair = np.asarray(lengths), len(limits) == 2
+    expected = (size, 2) if pair and size else (size,)
+    if given.shape != expected or (size and given.dtype.kind not in "iu"):
+        what = "a pair of integers, as capacity is," if pair else "one integer"
         raise ValueError(
-            f"lengths{label} must give one integer for each of the {size} samples, got "
-            f"{column.dtype}{list(column.shape)}"
+            f"lengths{label} must give {what} for each of the {size} samples, got "
+            f"{given.dtype}{list(given.shape)}"
         )
-    bad = np.flatnonzero((column < 0) | (column > capacity))
-    if bad.size:
+    table = given.reshape(size, len(limits))
+    for index, level in np.argwhere((table < 0) | (table > limits))[:1]:
         raise ValueError(
-            f"lengths{label} must lie between 0 and the capacity {capacity}, but the sample at "
-            f"index {bad[0]} has length {column[bad[0]]}"
+            f"lengths{label} must lie between 0 and the capacity {limits[level]}, but the sample "
+            f"at index {index} has length {table[index, level]}"
         )
-    return column.astype(np.int64)
+    return table.astype(np.int64)

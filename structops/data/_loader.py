@@ -50,7 +50,8 @@ class Loader:
         capacity: Pack samples into batches whose `lengths` add up to this at most. `collate` gets
             the bounds `capacity`, `num_segments` and `max_length`, so all batches have one shape.
         lengths: For packing, each sample's length, or a function from a sample to its length. It
-            and `capacity` may be dicts by field.
+            and `capacity` may be dicts by field. For a nested field, both may give pairs
+            `(inner segments, elements)`.
         shard: `(index, count)`: load only this process's share of each epoch. All shares have the
             same number of batches, and together hold each sample once.
         sampler: `sampler(rng)` gives an epoch's indices, in order. It may repeat some, and
@@ -79,7 +80,7 @@ class Loader:
         workers: int = 0,
         drop_last: bool = False,
         prefetch: int = 2,
-        capacity: int | Mapping[Any, int] | None = None,
+        capacity: int | tuple[int, int] | Mapping[Any, Any] | None = None,
         lengths: Any = None,
         shard: tuple[int, int] = (0, 1),
         sampler: Callable[[np.random.Generator], Any] | None = None,

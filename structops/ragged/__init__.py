@@ -1,5 +1,6 @@
 """Batches of samples that differ in length, and operations on each of their segments."""
 
+from structops.ragged._nested import Nested
 from structops.ragged._operations.attention import attention
 from structops.ragged._operations.gather import scatter, take
 from structops.ragged._operations.order import quantile, sort, top_k
@@ -29,6 +30,7 @@ from structops.ragged._operations.transform import (
 from structops.ragged._ragged import Ragged
 
 __all__ = [
+    "Nested",
     "Ragged",
     "argmax",
     "argmin",

@@ -36,6 +36,27 @@ def known(x: Any) -> Any:
     return jnp.asarray(x) if is_traced(x) else to_numpy(x)
 
 
+def is_uneven(value: Any) -> bool:
+    """Whether `value` is a list of lists or of arrays that differ in length."""
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    if kind != "O" and not isinstance(value, list | tuple):
+        return False
+    try:
+        return len({len(item) for item in value if not isinstance(item, str | bytes)}) > 1
+    except TypeError:
+        return False
+
+
+def as_sample(sample: Any, index: int) -> Any:
+    """`known(sample)`, for one segment."""
+    if is_uneven(sample):
+        raise ValueError(
+            f"A segment must be one array, but sample {index} holds lists that differ in length. "
+            "A Ragged has one level of raggedness, and `so.ragged.Nested.from_list` takes two."
+        )
+    return known(sample)
+
+
 def to_jax(x: Any, name: str = "values", real: Any = ...) -> Array:
     """`x` as a JAX array that is traced only if `x` is. An integer that doesn't fit raises.
 

@@ -14,7 +14,7 @@ from structops._core.arrays import as_size, check_fixed, is_traced, promoted
 from structops._core.meshes import on_any_mesh, replicated
 from structops._core.narrowing import check_narrowing
 from structops.ragged import _indexing, _layout, _packing
-from structops.ragged._checks import as_fill, check, is_key, known, operation, to_jax
+from structops.ragged._checks import as_fill, as_sample, check, is_key, known, operation, to_jax
 from structops.ragged._elementwise import Elementwise
 from structops.ragged._labels import as_labels
 
@@ -90,7 +90,7 @@ class Ragged(Elementwise):
         ((13, 3), (5, 1, 3))
         """
         samples = list(arrays)
-        parts = [known(sample) for sample in samples]
+        parts = list(map(as_sample, samples, range(len(samples))))
         plan = _packing.plan(
             [part.shape for part in parts],
             ragged_axes=ragged_axes,
@@ -321,10 +321,7 @@ class Ragged(Elementwise):
         return jax.tree.map(layout._with, results)
 
     def __repr__(self) -> str:
-        parts = (self.values, self.segment_ids, self.lengths, self.segment_mask)
-        if not all(map(eqx.is_array, parts)) or self.lengths.ndim != 1:
-            return eqx.tree_pformat(self)
-        if [part.dtype.kind for part in parts[1:]] != ["i", "i", "b"]:
+        if not self._is_whole:
             return eqx.tree_pformat(self)
         if is_traced(self.lengths, self.segment_mask):
             sizes = "lengths=<traced>"
@@ -346,7 +343,10 @@ def expect_ragged(r: Any, name: str = "r") -> Ragged:
 
 def _one_batch(r: Any, name: str) -> Ragged:
     if not isinstance(r, Ragged):
-        raise TypeError(f"`{name}` must be a Ragged, got {type(r).__name__}.")
+        raise TypeError(
+            f"`{name}` must be a Ragged, got {type(r).__name__}. `Ragged.from_list` makes one from "
+            "arrays, and a `so.ragged.Nested`, for lists of lists, has one as its `inner`."
+        )
     if r.lengths.ndim != 1:
         raise ValueError(
             f"`{name}` must be one ragged batch, but its lengths have shape {r.lengths.shape}. "

@@ -135,6 +135,14 @@ class Slots(eqx.Module):
             return bool(np.any(np.asarray(ids)[..., -1:] > n))
         return _layout.is_stand_in(np.asarray(ids), np.asarray(self.lengths))
 
+    @property
+    def _is_whole(self) -> bool:
+        """Whether this is one batch of arrays, and no skeleton, stack or edited copy."""
+        parts = (self.values, self.segment_ids, self.lengths, self.segment_mask)
+        if not all(map(eqx.is_array, parts)) or self.lengths.ndim != 1:
+            return False
+        return [part.dtype.kind for part in parts[1:]] == ["i", "i", "b"]
+
     def _expect_fit(self) -> None:
         """Refuse NumPy's values, as `collate` gives them, if JAX's type for them loses them."""
         if isinstance(self.values, np.ndarray) and isinstance(self.lengths, np.ndarray):

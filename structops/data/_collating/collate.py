@@ -4,10 +4,9 @@ import collections
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PyTree
 
@@ -15,20 +14,36 @@ from structops.data._checks import accepts, as_integer
 from structops.data._collating import fields as _fields
 from structops.data._collating.defaults import fill_defaults
 from structops.data._collating.fields import Bounds, blame
+from structops.data._collating.kinds import (
+    all_numeric,
+    check_labels,
+    differs,
+    is_sequence,
+    kind_of,
+    leaves,
+    starts_with_number,
+    summary,
+)
 from structops.data._collating.paths import Names, Path, children, describe
-from structops.data._collating.samples import NUMBERS, as_node, as_numbers, labels
+from structops.data._collating.samples import as_node, as_numbers
+from structops.ragged import Ragged
+from structops.ragged._checks import is_uneven
+from structops.ragged._nested import Levels, levels
 from structops.ragged._packing import Allocator
 
 Name = str | int
-Bound = int | Mapping[Any, int | None] | None
+Bound = Levels | Mapping[Any, Levels]
 Join = Callable[[Sequence[Any], Path, Bounds, Allocator], Any]
+_TEXT = (str, bytes, os.PathLike, collections.UserString)
 _TIGHT = Bounds(None, None, None, 1)
+_OF_LEVELS = ("capacity", "max_length")
 
 
 def collate(
     samples: Iterable[Any],
     *,
     ragged: Name | Iterable[Name] = (),
+    nested: Name | Iterable[Name] = (),
     pad: Name | Iterable[Name] | Mapping[Any, Any] = (),
     skip: Name | Iterable[Name] = (),
     handlers: Mapping[Any, Callable[..., Any]] | None = None,
@@ -52,6 +67,7 @@ def collate(
     Args:
         samples: The samples, all of one structure.
         ragged: Fields to join into a `Ragged`. A list of numbers there counts as an array.
+        nested: Fields whose values are lists of arrays, to join into a `Nested`.
         pad: Fields to join into a `Padded`; a dict gives each its fill value, by default 0.
         skip: Fields to leave out. Samples need not have them.
         handlers: A function for each field named, from the list of its values to the result. It
@@ -63,7 +79,8 @@ def collate(
         max_length: A bound on the lengths of ragged fields, and the width of padded ones.
         ragged_axes: How many leading axes of a ragged or padded field may vary; by default 1.
 
-    Each of the last four may be a dict by field. A bound of `None` is tight.
+    Each of the last four may be a dict by field. A bound of `None` is tight. `capacity` and
+    `max_length` may be pairs `(outer, inner)` for a nested field; others take the first.
 
     >>> import numpy as np
     >>> from structops.data import collate
@@ -88,6 +105,7 @@ def collate(
     fills = pad if isinstance(pad, Mapping) else dict.fromkeys(_names(pad, "pad"), 0)
     rules: dict[str, Mapping[str, Join]] = {
         "ragged": dict.fromkeys(_names(ragged, "ragged"), _fields.ragged),
+        "nested": dict.fromkeys(_names(nested, "nested"), _fields.nested),
         "pad": {str(k): functools.partial(_fields.pad, fill=fill) for k, fill in fills.items()},
         "handlers": {str(k): _Handler(k, fn) for k, fn in (handlers or {}).items()},
     }
@@ -97,8 +115,8 @@ def collate(
         "max_length": max_length,
         "ragged_axes": ragged_axes,
     }
-    if capacity is not None and not rules["ragged"]:
-        raise ValueError("capacity bounds the fields named in `ragged`, but none is named there")
+    if capacity is not None and not (rules["ragged"] or rules["nested"]):
+        raise ValueError("capacity bounds the fields named in `ragged` or `nested`, but got none")
     allocate = np.empty if out is None else functools.partial(_allocate, out)
     walk = _Walk(samples, rules, _names(skip, "skip"), bounds, allocate)
     return walk.join(samples, (), _fields.stack)
@@ -110,6 +128,12 @@ def _names(names: Any, argument: str) -> list[str]:
         if isinstance(name, bool) or not isinstance(name, str | int):
             raise TypeError(f"{argument} must hold keys or dotted paths, got {name!r}")
     return list(map(str, listed))
+
+
+def _as_bound(value: Any, argument: str) -> Any:
+    least = 1 if argument == "ragged_axes" else 0
+    check = lambda n: None if n is None else as_integer(n, argument, least)
+    return tuple(map(check, levels(value, argument))) if argument in _OF_LEVELS else check(value)
 
 
 def _allocate(out: Allocator, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -164,10 +188,9 @@ class _Walk:
                             f"{describe(path)} is in both {owners[path]} and {argument}"
                         )
                     self._rules[path] = rule
-        self._bounds: dict[str, dict[Path, int | None]] = {}
+        self._bounds: dict[str, dict[Path, Any]] = {}
         for argument, bound in bounds.items():
-            least = 1 if argument == "ragged_axes" else 0
-            check = lambda v, a=argument, n=least: None if v is None else as_integer(v, a, n)
+            check = functools.partial(_as_bound, argument=argument)
             if isinstance(bound, Mapping):
                 found = ((p, v) for k, v in bound.items() for p in names.require(str(k), argument))
                 self._bounds[argument] = {path: check(value) for path, value in found}
@@ -178,7 +201,7 @@ class _Walk:
             raise ValueError(f"num_segments is {min(rows)}, too small for {len(samples)} samples")
         self._most_rows = max(rows, default=None)
 
-    def _bound(self, argument: str, path: Path, default: int | None = None) -> int | None:
+    def _bound(self, argument: str, path: Path, default: Any = None) -> Any:
         """The bound of the nearest field around `path` that has one."""
         given = self._bounds.get(argument, {})
         for depth in range(len(path), -1, -1):
@@ -189,11 +212,13 @@ class _Walk:
     def _apply(self, rule: Join, values: Sequence[Any], path: Path) -> Any:
         if not self._bounds:
             return rule(values, path, _TIGHT, self._out)
+        capacity, longest = (self._bound(name, path, (None, None)) for name in _OF_LEVELS)
         bounds = Bounds(
-            self._bound("capacity", path),
+            capacity[0],
             self._bound("num_segments", path, self._most_rows if rule is _fields.stack else None),
-            self._bound("max_length", path),
+            longest[0],
             self._bound("ragged_axes", path) or 1,
+            (capacity[1], longest[1]),
         )
         return rule(values, path, bounds, self._out)
 
@@ -212,22 +237,25 @@ class _Walk:
         types = set(map(type, values))
         if types == {dict}:
             return self._join_dicts(values, path, rule)
-        if _all_numeric(values, types):
+        if all_numeric(values, types):
             return self._apply(rule, values, path)
         if not types <= {list, tuple, str}:
             values = list(map(as_node, values))
             types = set(map(type, values))
-        kinds = set(map(_kind, types))
+        kinds = set(map(kind_of, types))
+        if rule is _fields.nested and kinds & {list, tuple, "leaf", Ragged}:
+            text = isinstance(next(leaves(values), None), _TEXT)
+            return list(values) if text else self._apply(rule, values, path)
         if kinds == {"leaf"}:
             return self._join_leaves(values, path, rule)
-        if rule is not _fields.stack and _is_sequence(values):
+        if rule is not _fields.stack and is_sequence(values):
             return self._apply(rule, values, path)
-        if kinds == {"leaf", type(None)} and not any(map(_starts_with_number, values)):
+        if kinds == {"leaf", type(None)} and not any(map(starts_with_number, values)):
             return list(values)
         if len(kinds) > 1:
-            kind = _kind(type(values[0]))
-            sample = next(i for i, value in enumerate(values) if _kind(type(value)) != kind)
-            raise _differs(path, values, sample)
+            kind = kind_of(type(values[0]))
+            sample = next(i for i, value in enumerate(values) if kind_of(type(value)) != kind)
+            raise differs(path, values, sample)
         if kinds == {dict}:
             return self._join_dicts(values, path, rule)
         if kinds <= {list, tuple} and self._keeps_lists(values, path):
@@ -241,14 +269,16 @@ class _Walk:
         arrays = _fields.convert(as_numbers, values, path)
         if all(array is not None for array in arrays):
             if rule is _fields.stack or np.ndim(arrays[0]) > 1:
-                _check_labels(values, path)
+                check_labels(values, path)
             return self._apply(rule, arrays, path)
         # Tables mark a missing string by NaN.
         numbers = [a is not None and not (isinstance(a, float) and math.isnan(a)) for a in arrays]
         if numbers[0]:
             return self._apply(rule, values, path)  # raises, and names the sample at fault
         if any(numbers):
-            raise _differs(path, values, numbers.index(True))
+            raise differs(path, values, numbers.index(True))
+        if rule is not _fields.stack and any(map(is_uneven, values)):
+            return self._apply(rule, values, path)  # raises, and names `nested`
         return list(values)
 
     def _keeps_lists(self, values: Sequence[Sequence[Any]], path: Path) -> bool:
@@ -260,12 +290,12 @@ class _Walk:
         if not named and not isinstance(values[0], list):
             return False
         kinds, gaps = set(), False
-        for leaf in _leaves(values):
-            if isinstance(leaf, str | bytes | os.PathLike | collections.UserString):
+        for leaf in leaves(values):
+            if isinstance(leaf, _TEXT):
                 kinds.add(str)
             elif isinstance(leaf, float) and math.isnan(leaf):
                 gaps = True  # Tables mark a missing string by NaN.
-            elif _starts_with_number(leaf):
+            elif starts_with_number(leaf):
                 return False
             else:
                 kinds.add(type(leaf))
@@ -294,7 +324,7 @@ class _Walk:
                     has, lacks = (sample, 0) if key in value else (0, sample)
                     message = (
                         f"{describe(field)} is missing from sample {lacks}, but is "
-                        f"{_summary(values[has][key])} in sample {has}. Name it in `defaults` or "
+                        f"{summary(values[has][key])} in sample {has}. Name it in `defaults` or "
                         "`skip`."
                     )
                     raise blame(ValueError(message), lacks)
@@ -306,82 +336,6 @@ class _Walk:
             try:
                 rows.append(structure.flatten_up_to(value))
             except ValueError:
-                raise _differs(path, values, sample) from None
+                raise differs(path, values, sample) from None
         columns = zip(names, zip(*rows, strict=True), strict=True)
         return structure.unflatten([self.join(c, (*path, name), rule) for name, c in columns])
-
-
-def _kind(cls: type) -> Any:
-    """The kind of a node, which must be the same at one path in all samples."""
-    if cls in (dict, collections.OrderedDict, collections.defaultdict):
-        return dict
-    return cls if jax.tree_util.is_tree_node(cls) else "leaf"
-
-
-def _all_numeric(values: Sequence[Any], types: set[type]) -> bool:
-    """A quick test for the commonest fields: numbers, and NumPy's arrays of them."""
-    if all(issubclass(cls, np.ndarray | np.generic) for cls in types):
-        return all(dtype.kind in "biufc" for dtype in {value.dtype for value in values})
-    return types <= NUMBERS
-
-
-def _leaves(nodes: Iterable[Any]) -> Iterator[Any]:
-    """The leaves below `nodes`, one by one, since the first is often enough."""
-    for node in nodes:
-        node = node if type(node) in (str, list, tuple) else as_node(node)
-        if type(node) in (list, tuple):
-            yield from _leaves(node)
-        elif type(node) is str or _kind(type(node)) == "leaf":
-            yield node
-        else:
-            yield from _leaves(children(node)[1])
-
-
-def _starts_with_number(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return bool(value) and _starts_with_number(value[0])
-    return _kind(type(value)) == "leaf" and as_numbers(value) is not None
-
-
-def _check_labels(values: Sequence[Any], path: Path) -> None:
-    """Rows of tables are stacked by position, so their columns must agree."""
-    first = labels(values[0])
-    for sample, value in enumerate(values if first else ()):
-        if labels(value) not in (first, []):
-            message = f"{describe(path)} has the labels {labels(value)} in sample {sample}, but "
-            raise blame(ValueError(f"{message}{first} in sample 0"), sample)
-
-
-def _is_sequence(values: Sequence[Any]) -> bool:
-    """Whether the values are arrays, or lists of numbers or of rows that stand for arrays."""
-    for value in values:
-        if not isinstance(value, list | tuple):
-            return _starts_with_number(value)
-        while isinstance(value, list | tuple) and value:
-            value, parent = value[0], value
-            if not isinstance(value, list | tuple):
-                # A tuple of arrays is a sample's structure, but a list of them is its rows.
-                rows = isinstance(parent, list) and _starts_with_number(value)
-                return rows or isinstance(value, int | float | complex | np.number | np.bool_)
-    return True
-
-
-def _summary(value: Any) -> str:
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"an array of shape {tuple(value.shape)}"
-    if isinstance(value, list | tuple):
-        return f"a {type(value).__name__} of length {len(value)}"
-    if isinstance(value, int | float | complex):
-        return "a number, of shape ()"
-    return "None" if value is None else f"a {type(value).__name__}"
-
-
-def _differs(path: Path, values: Sequence[Any], sample: int) -> Exception:
-    ours, theirs = _summary(values[sample]), _summary(values[0])
-    if ours == theirs:
-        ours, theirs = (str(children(values[i])[2]) for i in (sample, 0))
-    message = (
-        f"{describe(path) if path else 'the root'} is {ours} in sample {sample}, but {theirs} in "
-        "sample 0. Name a field that varies in `ragged`, `pad`, `defaults`, `skip` or `handlers`."
-    )
-    return blame(ValueError(message), sample)

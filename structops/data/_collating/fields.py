@@ -1,6 +1,7 @@
-"""Joining one field's values from all samples: stacked, ragged or padded."""
+"""Joining one field's values from all samples: stacked, ragged, nested or padded."""
 
 import copyreg
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,11 +13,16 @@ from structops.data._collating.arrays import common_dtype, is_numeric
 from structops.data._collating.paths import Path, describe
 from structops.data._collating.samples import NUMBERS, as_numbers
 from structops.data._transport.pickling import reduce_module
-from structops.ragged import Ragged
-from structops.ragged._packing import Allocator, Packing, write_layout
+from structops.ragged import Nested, Ragged
+from structops.ragged._checks import is_uneven
+from structops.ragged._nested import as_list, naming_samples
+from structops.ragged._packing import Allocator, Packing, write_layout, write_values
 
 # Other libraries' loaders send what `collate` returns through plain pickle.
 copyreg.pickle(Ragged, reduce_module)
+copyreg.pickle(Nested, reduce_module)
+
+LISTS = "A list of lists that differ in length goes in `nested`, and becomes a `so.ragged.Nested`."
 
 
 class Padded(NamedTuple):
@@ -42,6 +48,8 @@ class Bounds(NamedTuple):
     num_segments: int | None
     max_length: int | None
     ragged_axes: int
+    inner: tuple[int | None, int | None] = (None, None)
+    """The `capacity` and `max_length` of a nested field's inner level."""
 
 
 def blame(error: Exception, sample: int) -> Exception:
@@ -51,6 +59,8 @@ def blame(error: Exception, sample: int) -> Exception:
 
 
 def _array(value: Any) -> np.ndarray:
+    if is_uneven(value):
+        raise ValueError(f"expected one array, got items of several lengths. {LISTS}")
     array = value if isinstance(value, list | tuple) else as_numbers(value)
     array = None if array is None else np.asarray(array)
     if array is None or not (is_numeric(array.dtype) or array.dtype.kind in "mM"):
@@ -116,7 +126,7 @@ def stack(values: Sequence[Any], path: Path, bounds: Bounds, out: Allocator) -> 
         for sample, array in enumerate(source):
             if array.shape != shape:
                 advice = "To collate samples of different lengths, name it in `ragged` or `pad`."
-                raise _mismatch(path, source, 0, sample, advice)
+                raise _mismatch(path, source, 0, sample, f"{advice} {LISTS}")
     result = out((bounds.num_segments or len(values), *shape), dtype)
     if result.size:
         result[: len(values)] = source
@@ -143,7 +153,7 @@ def _sequences(
     for sample in [i for i, a in enumerate(arrays) if a.ndim != rank or a.shape[axes:] != element]:
         if arrays[sample].shape != (0,):
             advice = f"Samples may differ only in their first {axes} axes (see `ragged_axes`)."
-            raise _mismatch(path, arrays, first, sample, advice)
+            raise _mismatch(path, arrays, first, sample, f"{advice} {LISTS}")
         fixed[sample] = arrays[sample].reshape((0,) * axes + element)
     return fixed, dtype
 
@@ -170,17 +180,49 @@ def ragged(values: Sequence[Any], path: Path, bounds: Bounds, out: Allocator) ->
             "Raise it, or give the Loader `capacity` and `lengths` to pack by."
         )
     if axes > 1:
-        return Ragged._pack(list(arrays), dtype, out, **bounds._asdict())
+        options = {"capacity": capacity, "max_length": max_length, "ragged_axes": axes}
+        return Ragged._pack(list(arrays), dtype, out, num_segments=bounds.num_segments, **options)
     # One call writes all samples, which for short ones is many times faster than one call each.
     element, rows = arrays[0].shape[1:], bounds.num_segments or len(arrays)
     flat = out((capacity, *element), dtype)
     np.concatenate(arrays, out=flat[:total], casting="unsafe")
     flat[total:] = 0
     plan = Packing(np.array(lengths)[:, None], element, capacity, rows, max_length)
-    # Binding a method of an equinox Module costs more than all the copying above.
+    return _laid_out(flat, plan, out)
+
+
+def _laid_out(values: np.ndarray, plan: Packing, out: Allocator) -> Ragged:
+    # Binding a method of an equinox Module costs more than copying a batch of short samples.
     result = object.__new__(Ragged)
-    Ragged._set(result, values=flat, **write_layout(plan, out))
+    Ragged._set(result, values=values, **write_layout(plan, out))
     return result
+
+
+def nested(values: Sequence[Any], path: Path, bounds: Bounds, out: Allocator) -> Nested:
+    """The arrays of each value's list one after another, and which value each came from."""
+    lists = convert(lambda value: as_list(value, "a nested field"), values, path)
+    counts, axes = list(map(len, lists)), bounds.ragged_axes
+    most, total = _longest(counts, path, bounds.max_length), sum(counts)
+    room = total if bounds.capacity is None else bounds.capacity
+    if total > room:
+        raise ValueError(
+            f"capacity is {room}, but {describe(path)} has {total} inner segments in this batch. "
+            "Raise it, or give the Loader `capacity` and `lengths` as pairs (segments, elements)."
+        )
+    capacity, max_length = bounds.inner
+    if total:
+        with naming_samples(counts):
+            items = list(itertools.chain.from_iterable(lists))
+            inner = ragged(items, path, Bounds(capacity, room, max_length, axes), out)
+    else:  # Only an empty array can tell the type and shape of an element.
+        like = next((value for value in values if isinstance(value, np.ndarray)), np.zeros(0))
+        element, dtype = like.shape[1 + axes :], like.dtype if is_numeric(like.dtype) else float
+        plan = Packing(np.zeros((0, axes), int), element, capacity or 0, room, max_length or 0)
+        inner = _laid_out(write_values([], plan, dtype, out), plan, out)
+    lengths = out((room,), np.dtype(np.int32))
+    lengths[:] = inner.lengths
+    plan = Packing(np.array(counts)[:, None], (), room, bounds.num_segments or len(counts), most)
+    return Nested._from_parts(inner, _laid_out(lengths, plan, out))
 
 
 def pad(values: Sequence[Any], path: Path, bounds: Bounds, out: Allocator, fill: Any) -> Padded:

@@ -32,7 +32,7 @@ def children(node: Any) -> tuple[list[str], list[Any], Any]:
     return [dotted(path)[0] for path, _ in pairs], [child for _, child in pairs], structure
 
 
-def _paths(node: Any, path: Path, names: Collection[str]) -> Iterator[Path]:
+def _paths(node: Any, path: Path, names: Collection[str], in_list: bool = False) -> Iterator[Path]:
     yield path
     if type(node) in NUMBERS or (type(node) is np.ndarray and not node.dtype.names):
         return
@@ -40,15 +40,16 @@ def _paths(node: Any, path: Path, names: Collection[str]) -> Iterator[Path]:
     if type(node) is dict:
         pairs: Any = node.items()
     elif type(node) in (list, tuple):
-        # A named list may be a long one, of numbers.
-        named = ".".join(path) in names or (path and path[-1] in names)
+        # A named list may be a long one, of numbers, and so may the lists that it holds.
+        owners = (path, path[:-1]) if in_list else (path,)
+        named = any(".".join(p) in names or (p and p[-1] in names) for p in owners)
         pairs = () if named and node and isinstance(node[0], int | float) else enumerate(node)
     elif jax.tree_util.is_tree_node(type(node)):
         pairs = zip(*children(node)[:2], strict=True)
     else:
         return
     for key, child in pairs:
-        yield from _paths(child, (*path, str(key)), names)
+        yield from _paths(child, (*path, str(key)), names, type(node) is list)
 
 
 class Names:
