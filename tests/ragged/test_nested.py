@@ -78,9 +78,8 @@ def test_regrouping_with_traced_lengths_under_vmap():
     assert sums.tolist() == [[3, 12], [15, 0]]
     with pytest.raises(ValueError, match=r"belongs to no sample .* got 2 at index 2"):
         Nested(inner, [1, 1])
-    with so.unchecked():
-        total = lambda n: so.ragged.sum(Nested(inner.astype(float), n).flatten())
-        assert np.isnan(jax.jit(total)(jnp.array([1, 1]))).all()
+    total = so.unchecked(lambda n: so.ragged.sum(Nested(inner.astype(float), n).flatten()))
+    assert np.isnan(jax.jit(total)(jnp.array([1, 1]))).all()
 
 
 def test_samples_as_people_hold_them():
