@@ -27,6 +27,12 @@ def test_any_change_is_seen():
         lambda: job.rows.append(large[::2]),
         lambda: job.rows.extend(map(str, range(9000))),
         lambda: job.rows.__setitem__(-1, "8998"),
+        lambda: job.rows.extend(np.zeros(300) for _ in range(200)),
+        lambda: job.rows[-100].put(7, -0.0),
+        lambda: job.rows[-1].put(299, 1),
+        lambda: job.rows.append(job.rows.pop().reshape(2, -1).copy()),
+        lambda: job.rows.append(job.rows.pop().view(int).copy()),
+        lambda: job.rows.pop(),
         lambda: job.rows.clear(),
     ):
         with contextlib.closing(Store()) as store:

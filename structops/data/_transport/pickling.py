@@ -23,10 +23,19 @@ import numpy as np
 from structops.data._collating.samples import UNREGISTERED
 from structops.data._randomness import has_random_state
 from structops.data._transport.memory import map_block
-from structops.data._transport.sharing import SMALLEST, ChangedError, Replay, Sharer, Store
+from structops.data._transport.sharing import (
+    SMALLEST,
+    ChangedError,
+    Comparison,
+    Replay,
+    Sharer,
+    Store,
+)
 
 # A longer pickle goes into the store, so that sending it never waits for a busy worker.
-_LONGEST_MESSAGE = 16 * 1024
+_LONGEST_MESSAGE = 8 * 1024
+# Bytes are compared this many at a time, while they are still in the cache.
+_CHUNK = 128 * 1024
 
 
 def _importable(module: types.ModuleType) -> bool:
@@ -90,7 +99,9 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _known(place: int) -> Any:
-    """In a pickle, stands for a class that the worker has already, or at -1, for the store."""
+    """In a pickle, stands for a class that the worker has already, for the store at -1, or
+    at -2 for the contents of the small arrays.
+    """
     raise pickle.UnpicklingError("only a Loader's worker can read this pickle")
 
 
@@ -104,8 +115,10 @@ class _JobUnpickler(pickle.Unpickler):
         return self._known.__getitem__ if found is _known else found
 
 
-def _small_array(data: bytes, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return np.frombuffer(data, dtype).reshape(shape).copy()
+def _small_array(file: io.BytesIO, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    array = np.empty(shape, dtype)
+    file.readinto(array.reshape(-1).view(np.uint8))
+    return array
 
 
 def _is_open(obj: Any) -> bool:
@@ -120,13 +133,18 @@ def _is_open(obj: Any) -> bool:
 
 
 class _JobPickler(_Pickler):
+    """Writes the contents of small arrays to `small`, one after another, and the rest to `file`."""
+
     def __init__(
-        self, file: io.BytesIO, known: list[type], store: Store, files: bool, again: bool
+        self, file: Any, small: Any, known: list[type], store: Store, files: bool, again: bool
     ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._again = again
+        self._again, self._write = again, small.write
+        recipe = lambda *form: (functools.partial(_small_array, small, *form), ())
+        self._recipe = functools.cache(recipe)
         self.random: list[Any] = []
-        self._places = {id(cls): place for place, cls in enumerate(known)} | {id(store): -1}
+        self._places = {id(cls): place for place, cls in enumerate(known)}
+        self._places |= {id(store): -1, id(small): -2}
         self._sharer = Sharer(store, files)
         self.classes: dict[int, type] = {}
         self.by_value: list[types.ModuleType] = []
@@ -134,9 +152,10 @@ class _JobPickler(_Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         # A dataset may have millions of these, and is pickled for each epoch.
-        plain = type(obj) is np.ndarray and obj.base is None and obj.dtype.kind in "biufc"
-        if plain and obj.nbytes < SMALLEST:
-            return _small_array, (obj.tobytes(), obj.shape, obj.dtype)
+        plain = type(obj) is np.ndarray and obj.base is None and obj.nbytes < SMALLEST
+        if plain and (dtype := obj.dtype).kind in "biufc":
+            self._write(obj.tobytes())
+            return self._recipe(obj.shape, dtype)
         if id(obj) in self._places:
             return _known, (self._places[id(obj)],)
         if (recipe := self._sharer.reduce(obj)) is not NotImplemented:
@@ -185,9 +204,13 @@ def _registration(cls: type) -> tuple[Any, ...] | None:
 
 
 class Shipment(NamedTuple):
-    """A pickle for a worker, or its place in the store, and how many new classes it brings."""
+    """A pickle for a worker, the contents of its small arrays, and how many new classes it brings.
+
+    Each of the first two may be a place in the store.
+    """
 
     data: bytes | slice
+    small: bytes | slice
     classes: int
 
 
@@ -199,8 +222,18 @@ def ship(
     Large arrays go into `store`. With `files`, those in mapped files stay there. If the cargo
     is sent `again`, files and connections that it has opened since become `None`.
     """
-    file = io.BytesIO()
-    pickler = _JobPickler(file, known, store, files, again)
+    file, small = io.BytesIO(), io.BytesIO()
+    classes = _dump(cargo, _JobPickler(file, small, known, store, files, again))
+    return Shipment(_placed(file, store), _placed(small, store), len(classes)), classes
+
+
+def _placed(file: io.BytesIO, store: Store) -> bytes | slice:
+    data = file.getvalue()
+    start = store.add(data) if len(data) > _LONGEST_MESSAGE else None
+    return data if start is None else slice(start, start + len(data))
+
+
+def _dump(cargo: object, pickler: _JobPickler) -> list[type]:
     try:
         pickler.dump(cargo)
         classes = list(pickler.classes.values())
@@ -208,19 +241,18 @@ def ship(
     finally:
         for module in pickler.by_value:
             cloudpickle.unregister_pickle_by_value(module)
-    data = file.getvalue()
-    start = store.add(data) if len(data) > _LONGEST_MESSAGE else None
-    return Shipment(
-        data if start is None else slice(start, start + len(data)), len(classes)
-    ), classes
+    return classes
 
 
 def is_shipped(job: object, shipment: Shipment, store: Store) -> bool:
     """Whether `job` is still what went into `shipment` and `store`, to the last byte."""
+    sent = [store.contents[part] if isinstance(part, slice) else part for part in shipment[:2]]
+    file, small = (io.BufferedWriter(Comparison(part), _CHUNK) for part in sent)
     try:
-        return ship(job, [], Replay(store), files=True, again=True)[0] == shipment
+        _dump(job, _JobPickler(file, small, [], Replay(store), files=True, again=True))
     except ChangedError:
         return False
+    return all(writer.detach().is_equal for writer in (file, small))  # type: ignore[attr-defined]
 
 
 def unship(
@@ -231,8 +263,8 @@ def unship(
     `fds` has the store, if any.
     """
     store: Any = map_block(fds[0], os.fstat(fds[0]).st_size, private=True) if fds else None
-    data = store[shipment.data] if isinstance(shipment.data, slice) else shipment.data
-    unpickler = _JobUnpickler(io.BytesIO(data), [*known, store])
+    file, small = (io.BytesIO(store[p] if isinstance(p, slice) else p) for p in shipment[:2])
+    unpickler = _JobUnpickler(file, [*known, small, store])
     cargo = unpickler.load()
     classes, registrations, random = unpickler.load()
     for cls, call in zip(classes, registrations, strict=True):

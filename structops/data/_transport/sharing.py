@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import ctypes
 import functools
+import io
 import mmap
 import os
 import re
@@ -78,20 +79,46 @@ class Replay(Store):
     def __init__(self, store: Store) -> None:
         super().__init__()
         self._store, self._expected = store, iter(store.added)
-        self._compare = ctypes.CDLL(None).memcmp
-        self._compare.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-
-    @functools.cached_property
-    def _address(self) -> int:
-        return self._store.contents.ctypes.data
 
     def add(self, data: Any) -> int | None:
         offset, size = next(self._expected, (0, -1))
-        if offset is not None:
-            new = np.frombuffer(data, np.uint8)
-            if new.size != size or self._compare(self._address + offset, new.ctypes.data, size):
-                raise ChangedError
+        if offset is None:
+            return None
+        if size < 0 or not _are_equal(self._store.contents[offset : offset + size], data):
+            raise ChangedError
         return offset
+
+
+class Comparison(io.RawIOBase):
+    """A file that compares what is written to it with the bytes `expected`, and keeps nothing."""
+
+    def __init__(self, expected: Any) -> None:
+        self._rest, self._differs = np.frombuffer(expected, np.uint8), False
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        size = memoryview(data).nbytes
+        self._differs = self._differs or not _are_equal(self._rest[:size], data)
+        self._rest = self._rest[size:]
+        return size
+
+    @property
+    def is_equal(self) -> bool:
+        return not (self._differs or self._rest.size)
+
+
+@functools.cache
+def _memcmp() -> Any:
+    compare = ctypes.CDLL(None).memcmp
+    compare.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+    return compare
+
+
+def _are_equal(old: Block, data: Any) -> bool:
+    new = np.frombuffer(data, np.uint8)
+    return new.size == old.size and not _memcmp()(old.ctypes.data, new.ctypes.data, new.size)
 
 
 def _nameless_file() -> IO[bytes]:
