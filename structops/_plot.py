@@ -1,4 +1,4 @@
-"""Pictures of operators and ragged batches. matplotlib is imported only when one is drawn."""
+"""Pictures of operators, ragged batches and fits. matplotlib is imported only for drawing one."""
 
 import math
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from structops._core.arrays import as_size
+from structops.gp._fit.fitted import Fitted
+from structops.gp._fit.pictures import draw_fit
 from structops.operators._base import Operator
 from structops.operators._batching.members import pick
 from structops.operators._composites.block_diagonal import BlockDiagonal, block_diag
@@ -28,20 +30,23 @@ _MAX_OUTLINES = 64
 Box = tuple[int, int, int, int]  # Top, left, height, width.
 
 
-def plot(op: Any, *, ax: Any = None, max_size: int = 256) -> Any:
-    """Draw an operator's matrix with its blocks outlined, or a `Ragged`'s segments as rows.
+def plot(op: Any, *, ax: Any = None, max_size: int = 256, new: Any = None) -> Any:
+    """Draw an operator's matrix with its blocks outlined, a `Ragged`'s segments, or a fit.
 
     Needs matplotlib, which the `plot` extra installs.
 
     Args:
         op: An operator or a matrix; a batch, of which the first eight members are drawn; or a
             `Ragged`, whose elements are shown by their means. Of a `Nested`, `inner` is drawn.
+            What `so.gp.fit` returns is a band over one feature, or maps of the mean and the
+            standard deviation over two. With more, its targets are drawn against their means.
         ax: The axes to draw on, or one for each member drawn. By default, a new figure's.
         max_size: The most rows and columns to compute. A larger matrix is subsampled evenly; a
             `Sparse` or a `Banded` shows the largest entry of each cell instead.
+        new: For a fit, points that the band or the map must reach too, such as a forecast's end.
 
     Returns:
-        The axes; for a batch, a list of them.
+        The axes; for a batch or a map, a list of them.
 
     Example:
         >>> import structops as so
@@ -55,6 +60,10 @@ def plot(op: Any, *, ax: Any = None, max_size: int = 256) -> Any:
     except ImportError as error:
         raise ImportError("so.plot needs matplotlib: install it, or the plot extra.") from error
     max_size = as_size(max_size, "max_size", 1)
+    if isinstance(op, Fitted):
+        return draw_fit(op, ax, new, max_size)
+    if new is not None:
+        raise TypeError(f"new is only for what so.gp.fit returns, but op is a {type(op).__name__}.")
     if isinstance(op, RaggedKernel):
         op = block_diag(op)
     op = op.inner if isinstance(op, Nested) else op

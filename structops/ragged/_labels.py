@@ -19,7 +19,7 @@ def as_labels(labels: Any) -> np.ndarray:
     # NumPy turns a list of mixed types into text or floats, so the labels are read as they came.
     given = array.tolist() if typed else list(labels)
     if set(map(type, given)) != {str}:
-        _refuse_missing(given, list(map(_is_missing, given)))
+        _refuse_missing(given, list(map(is_missing, given)))
         merged = not typed and array.dtype != object and array.tolist() != given
         if merged or len({isinstance(label, str | bytes) for label in given}) > 1:
             names = sorted({type(label).__name__ for label in given})
@@ -27,7 +27,7 @@ def as_labels(labels: Any) -> np.ndarray:
     return array
 
 
-def _is_missing(label: Any) -> bool:
+def is_missing(label: Any) -> bool:
     """None, and whatever is not equal to itself: NaN, NaT and pandas's NA."""
     try:
         return label is None or not label == label  # noqa: SIM201

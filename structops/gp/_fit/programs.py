@@ -1,0 +1,48 @@
+"""How a fit's two programs are compiled, which for a few thousand points is most of its time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from structops._core.unchecked import unchecked
+
+_QUICK = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_llvm_disable_expensive_passes": True,
+}
+
+
+@functools.cache
+def program(fn: Callable[..., Any], effort: int | None) -> Any:
+    """`fn` under `jit`, with NaN for a failure.
+
+    An `effort` of 0 compiles in a third of the usual time and runs a few times slower. One of 1
+    compiles in two thirds, and runs about as fast. Both need options that not every JAX has.
+    """
+    options = _QUICK | {"xla_backend_optimization_level": effort}
+    chosen = options if effort is not None and _can_be_quick() else None
+    return eqx.filter_jit(unchecked(fn), compiler_options=chosen)
+
+
+@functools.cache
+def _can_be_quick() -> bool:
+    try:
+        jax.jit(abs, compiler_options=_QUICK)(1)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return jax.default_backend() == "cpu"
+
+
+def has_own(k: Any) -> bool:
+    """Whether `k` runs a user's code."""
+    is_own = lambda x: callable(x) and not type(x).__module__.startswith("structops.")
+    return any(map(is_own, jax.tree.leaves(k, is_leaf=is_own)))
+
+
+def on_device(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, tree)
