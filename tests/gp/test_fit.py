@@ -25,6 +25,12 @@ slow = pytest.mark.full(optimized=False)
 fit = functools.partial(so.gp.fit, progress=False)
 
 
+@pytest.fixture
+def unpredicted(monkeypatch):
+    """Don't compile predictions ahead, for a test that makes none."""
+    monkeypatch.setattr("structops.gp._fit.fit._DENSE", Sizes(800, 400, 0))
+
+
 def matern(a, b, lengthscale, variance):
     a, b = (np.reshape(x, (len(x), -1)) for x in (a, b))
     r = 3**0.5 * np.linalg.norm((a[:, None] - b) / lengthscale, axis=-1)
@@ -109,7 +115,7 @@ def test_a_frame_with_dates_and_gaps(capsys):
     for text in (
         "60 observations (3 more missing)",
         "days from 1990-03-01",
-        "Matern32.lengthscale",
+        "Matern32  lengthscale  ",
     ):
         assert text in str(fitted)
 
@@ -153,6 +159,12 @@ def test_times_count_days(x):
 def test_refusals(changes, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         fit(**{"k": Matern32(), "x": T, "y": Y} | changes)
+
+
+@slow
+def test_too_many_points_are_refused(rng):
+    with pytest.raises(ValueError, match=r"x has 20,000 points, .* Pass graph=20"):
+        fit(RBF(), rng.uniform(size=(20_000, 2)), rng.normal(size=20_000))
 
 
 def test_it_runs_outside_jit():
@@ -215,7 +227,7 @@ def test_a_map_with_a_trend_and_a_graph_over_gaps(rng):
 
 
 @slow
-def test_a_cycle_is_found_and_terms_that_start_alike_part():
+def test_a_cycle_is_found_and_terms_that_start_alike_part(unpredicted):
     def covariance(trend, variance, drift, cycle, period, noise):
         wave = np.cos(2 * np.pi * (T[:, None] - T) / period)
         return SERIES(trend, variance, noise) + matern(T, T, drift, cycle) * wave
@@ -224,11 +236,12 @@ def test_a_cycle_is_found_and_terms_that_start_alike_part():
     y = draw(covariance(*truth), seed=3)
     fitted = fit(Matern32() + 2.0 * Matern32() * Cosine(), T, y)
     assert fitted.log_prob > maximum(covariance, truth, y)[0] - 1e-2
-    assert str(fitted).count("(fixed)") == 2
+    spare = fitted.kernel.right.left.right, fitted.kernel.right.right
+    assert [factor.variance for factor in spare] == [1, 1]
 
 
 @slow
-def test_a_users_module_with_sizes_and_signed_numbers():
+def test_a_users_module_with_sizes_and_signed_numbers(unpredicted):
     class Own(eqx.Module):
         log_lengthscale: jax.Array
         variance: float
@@ -262,7 +275,7 @@ def test_bands_by_name_may_correlate_negatively(rng):
 
 
 @slow
-def test_a_state_space_kernel_fits_its_transition():
+def test_a_state_space_kernel_fits_its_transition(unpredicted):
     decay = jax.tree_util.Partial(lambda rate, gap: jnp.exp(-rate * gap).reshape(1, 1), 1.0)
     covariance = lambda rate, a, b: a * np.exp(-rate * abs(T[:, None] - T)) + b * np.eye(60)
     y = draw(covariance(0.01, 900, 100))
@@ -287,12 +300,12 @@ def test_outputs_with_gaps_have_a_noise_each():
 
 @slow
 def test_starts_are_compared_on_a_part_of_many_points(monkeypatch):
-    monkeypatch.setattr("structops.gp._fit.fit._DENSE", Sizes(50, 32, 50))
+    monkeypatch.setattr("structops.gp._fit.fit._DENSE", Sizes(50, 32, 0))
     assert_allclose(fit(Matern32(), T, Y).log_prob, best()[0], atol=1e-3)
 
 
 @slow
-def test_radon_reaches_the_reml_criterion_of_lme4(data_dir):
+def test_radon_reaches_the_reml_criterion_of_lme4(data_dir, unpredicted):
     homes = pd.read_csv(data_dir / "radon_mn.csv")
     y = np.log(homes["activity"].replace(0, 0.1))
     k = Constant() * (lambda a, b: jnp.asarray(a["county"] == b["county"], float))

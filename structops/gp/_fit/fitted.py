@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import keystr
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from structops._core.arrays import is_traced, usual_promotion
@@ -141,22 +142,29 @@ class Fitted(eqx.Module):
         for field in self._reader.fields:
             name = "x" if field.name is None else str(field.name)
             if field.kind in ("dates", "durations"):
-                start = np.datetime_as_string(field.start, "auto")
+                start = np.datetime_as_string(field.start, "auto") + " UTC" * field.has_zone
                 rows.append((name, f"days from {start}" if field.kind == "dates" else "days"))
             elif field.kind == "labels":
                 rows.append((name, f"numbered in the order {_shown(np.array(field.labels))}"))
-        width = max(len(name) for name, _ in rows) + 2
-        indented = lambda text: text.replace("\n", "\n" + " " * width)
-        return "\n".join([title, *(name.ljust(width) + indented(text) for name, text in rows)])
+        return f"{title}\n{_table(rows)}"
 
     def _hyperparameters(self) -> Iterator[tuple[str, str]]:
         factors = zip(factors_of(self._kernel), factors_of(numbered(self._kernel)), strict=True)
         for factor, numbers in factors:
             k, own = opened(factor)[0], jax.tree.leaves(numbers)
-            for (path, leaf), i in zip(jax.tree.leaves_with_path(k), own, strict=True):
-                if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f":
-                    name = _formula(k) + jax.tree_util.keystr(path)
-                    yield f"  {name}", _shown(leaf) + ("" if i in self._fitted else " (fixed)")
+            rows = [
+                (keystr(path).lstrip("."), _shown(leaf) + ("" if i in self._fitted else " (fixed)"))
+                for (path, leaf), i in zip(jax.tree.leaves_with_path(k), own, strict=True)
+                if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+            ]
+            if rows:
+                yield f"  {_formula(k)}", _table(rows)
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    width = max(len(name) for name, _ in rows) + 2
+    indented = lambda text: text.replace("\n", "\n" + " " * width)
+    return "\n".join(name.ljust(width) + indented(text) for name, text in rows)
 
 
 def _moments(k: Any, noise: Any, data: Data, trend: Any, points: Any, token: int) -> Any:
@@ -190,7 +198,7 @@ def _formula(k: Any) -> str:
 def _shown(value: Any) -> str:
     if np.size(value) > _MOST_SHOWN:
         return f"an array of shape {np.shape(value)}"
-    return np.array2string(np.asarray(value), formatter={"float": "{:.4g}".format})
+    return np.array2string(np.asarray(value), formatter={"float": "{:.5g}".format})
 
 
 def _with_error(estimate: float, error: float) -> str:

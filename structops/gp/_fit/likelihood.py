@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from structops._core.arrays import TooLargeError
 from structops._core.flax import unboxed
 from structops.gp._fit.ascent import Vector
 from structops.gp._fit.fitted import Data, process
@@ -66,10 +67,11 @@ class Likelihood:
         self._problem, self._report = on_device(problem), report
         try:  # What is too large is refused now, before any time is spent.
             self._run.lower(place, self._problem)
-        except ValueError as error:
-            if not is_small:
-                error.add_note("For so many points, pass so.gp.fit a graph, such as graph=20.")
-            raise
+        except TooLargeError as error:
+            raise TooLargeError(
+                f"x has {len(problem.data.y):,} points, too many for k's exact likelihood. Pass "
+                "graph=20 for Vecchia's approximation, or on times use a Matérn kernel."
+            ) from error
 
     def __call__(self, place: Vector) -> tuple[float, Vector]:
         (value, _), slope = self._all(place)

@@ -123,8 +123,16 @@ def _draw_band(fitted: Fitted, features: list[Feature], along: int, grid: Any, a
             style |= {"color": color} if name else {"color": "black", "label": "observed"}
             ax.plot(feature.field.shown(feature.values[rows]), seen, ".", **style)
     ax.set(xlabel=feature.name, ylabel=_target(fitted))
+    _tidy_dates(ax.xaxis, feature)
     ax.legend(loc="best", fontsize="small")
     return ax
+
+
+def _tidy_dates(axis: Any, feature: Feature) -> None:
+    from matplotlib.dates import ConciseDateFormatter
+
+    if feature.field.kind == "dates":  # Whole dates overlap.
+        axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
 
 
 def _target(fitted: Fitted) -> str:
@@ -147,6 +155,7 @@ def _draw_maps(fitted: Fitted, features: list[Feature], grids: list[Any], axes: 
             ax.scatter(*dots, size, y, linewidths=size / 40, **style)
         ax.figure.colorbar(image, ax=ax, shrink=0.8)
         ax.set(xlabel=features[0].name, ylabel=features[1].name, title=title)
+        _tidy_dates(ax.xaxis, features[0])
         spans = [np.ptp(grid) for grid in grids]
         if all(f.field.kind == "numbers" for f in features) and max(spans) < 3 * min(spans):
             ax.set_aspect("equal")
