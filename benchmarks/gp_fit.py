@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 
-KERNELS = ["Matern52()", "Matern32() + Matern32() * Cosine()", "RBF()"]
+KERNELS = ["Matern52()", "Matern32() + Matern32() * Cosine()"]
 
 
 def restricted_likelihood(fitted, days, y):

@@ -272,7 +272,7 @@ def as_list(value: Any, name: str) -> list[Any]:
     unordered = isinstance(value, str | bytes | Mapping | set | frozenset)
     if unordered or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
         raise TypeError(f"{name} must be a list of arrays, got {type(value).__name__}.")
-    return list(value.to_numpy() if hasattr(value, "columns") else value)
+    return list(np.asarray(value) if hasattr(value, "columns") else value)
 
 
 @contextlib.contextmanager

@@ -117,7 +117,7 @@ class _JobUnpickler(pickle.Unpickler):
 
 def _small_array(file: io.BytesIO, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     array = np.empty(shape, dtype)
-    file.readinto(array.reshape(-1).view(np.uint8))
+    file.readinto(array.reshape(-1).view(np.uint8).data)
     return array
 
 

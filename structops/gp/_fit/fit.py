@@ -142,8 +142,8 @@ def _read(k: Any, x: Any, y: Any, trend: Any, graph: Any) -> tuple[Reader, Any, 
         like = lambda a, held: a.astype(float) if held.dtype.kind == "f" else a
         points = jax.tree.map(like, data.x, gp._model.kernel.x)
         return reader, gp, data._replace(x=points, graph=_graph(graph, points, rows)), rows
-    for error in errors[1:]:
-        errors[0].add_note(f"With the columns of x as the fields of a dict: {error}")
+    for later in errors[1:]:
+        errors[0].add_note(f"With the columns of x as the fields of a dict: {later}")
     raise errors[0]
 
 

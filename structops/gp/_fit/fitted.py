@@ -90,7 +90,7 @@ class Fitted(eqx.Module):
         """
         points, whole = self._reader.read(new, "new")
         if whole is None or is_traced(self, batch_marker()):
-            posterior = self._conditioned()
+            posterior: Any = self._conditioned()
             return posterior.mean(points), clipped_sqrt(posterior.variance(points))
         mean, sd = np.full((2, len(whole), *self._data.y.shape[1:]), np.nan)
         if whole.any():

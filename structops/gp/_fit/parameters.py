@@ -82,7 +82,8 @@ class Space(eqx.Module):
         """Leaves are fitted if they are floats, no part of their path is `fixed`, and count."""
         k = jax.tree.map(lambda x: np.asarray(x, float) if _is_float(x) else x, k)
         leaves, kinds = jax.tree.leaves(k), _kinds(k, points)
-        paths = [jax.tree_util.keystr(p, simple=True, separator=".") for p, _ in _with_paths(k)]
+        dotted = lambda path: jax.tree_util.keystr(path, simple=True, separator=".")
+        paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(k)]
         for name in fixed:
             if not (held := [i for i, path in enumerate(paths) if f".{name}." in f".{path}."]):
                 raise ValueError(f"fixed must name parts of k, among {paths}, but got {name!r}.")
@@ -108,20 +109,17 @@ class Space(eqx.Module):
         return jax.tree.unflatten(tree, leaves)
 
 
-_with_paths = jax.tree.leaves_with_path
-
-
 def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, float) or (eqx.is_inexact_array(leaf) and not jnp.iscomplexobj(leaf))
 
 
 def numbered(k: Any) -> Any:
     """`k`, with its place among the leaves for each leaf."""
-    tree = jax.tree.structure(k)
-    return jax.tree.unflatten(tree, range(tree.num_leaves))
+    leaves, tree = jax.tree.flatten(k)
+    return jax.tree.unflatten(tree, range(len(leaves)))
 
 
-def scale_of(factor: Any) -> int | None:
+def scale_of(factor: Any) -> Any:
     """The leaf that a numbered factor is proportional to, or for a `StateSpace`, to its square."""
     k = opened(factor)[0]
     names = ("variance", "matrix", "observe") if isinstance(k, Formula) else ()
@@ -191,7 +189,8 @@ def _judged(k: Any, place: int, points: Any) -> Kind:
 
     def times(factor: float) -> np.ndarray:
         changed = leaf * np.where(np.arange(leaf.size) == 0, factor, 1).reshape(leaf.shape)
-        return gram(tree.unflatten([*leaves[:place], changed, *leaves[place + 1 :]]), points)
+        own = [*leaves[:place], changed, *leaves[place + 1 :]]
+        return gram(jax.tree.unflatten(tree, own), points)
 
     # At the value that was given, the points may be too far apart for the leaf to matter.
     found = [times(factor) for factor in (1, 1e3, 1e-3)]

@@ -102,7 +102,8 @@ def _draw_band(fitted: Fitted, features: list[Feature], along: int, grid: Any, a
     outputs = (fitted._name or range(y.shape[1])) if y.ndim > 1 else [None]
     noises, t = np.atleast_1d(fitted.noise), feature.field.shown(grid)
     series = 0
-    for code in [None] if group is None else np.unique(group.values):
+    codes: Any = [None] if group is None else np.unique(group.values)
+    for code in codes:
         columns = [grid] if group is None else [grid, code][:: 1 - 2 * along]
         rows = np.arange(len(y)) if group is None else np.flatnonzero(group.values == code)
         rows, names = rows[:: 1 + len(rows) // _MOST_DOTS], []

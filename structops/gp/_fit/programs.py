@@ -26,7 +26,7 @@ def program(fn: Callable[..., Any], effort: int | None) -> Any:
     """
     options = _QUICK | {"xla_backend_optimization_level": effort}
     chosen = options if effort is not None and _can_be_quick() else None
-    return eqx.filter_jit(unchecked(fn), compiler_options=chosen)
+    return eqx.filter_jit(unchecked(fn), compiler_options=chosen)  # type: ignore[call-overload]
 
 
 @functools.cache

@@ -102,7 +102,7 @@ class Starts:
             shares *= 1 if rng is None else np.exp(rng.uniform(-4, 0, 2))
             for part, share in zip((k.left, k.right), shares / shares.sum(), strict=True):
                 self._scaled(u, part, share * variance, rng)
-        elif (slot := self._slots.get(scale_of(k))) and (now := self._variance(u, k)):  # type: ignore[arg-type]
+        elif (slot := self._slots.get(scale_of(k))) and (now := self._variance(u, k)):
             u[slot.logarithms] += self._power(slot) * np.log(variance / now)
             if slot.kind == "matrix":
                 index = self._factor(k).points[:, 0].astype(int)
