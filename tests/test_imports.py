@@ -26,7 +26,7 @@ ALLOWED = {
     "interop": {"interop", "_storage", "linalg", *OPERATORS},
     "_storage": {"_storage", "gp", "linalg", *OPERATORS},
     "testing.py": {"linalg", *OPERATORS},
-    "_plot.py": OPERATORS,
+    "_plot.py": {"gp", *OPERATORS},
 }
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from structops._core.narrowing import check_narrowing, to_numpy
+from structops._core.narrowing import UNEVEN, check_narrowing, to_numpy
 
 MAX_BYTES = 2**31
 _COUNT_TIMES = ' Count times in some unit from an origin, as (t - start) / np.timedelta64(1, "D").'
@@ -40,7 +40,7 @@ def on_host(value: Any, name: str, expected: str) -> np.ndarray | Array:
     try:
         array = jnp.asarray(value) if _is_for_jax(value) else to_numpy(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{message}.") from error
+        raise TypeError(f"{message}.{UNEVEN if UNEVEN in str(error) else ''}") from error
     if isinstance(array, np.ndarray) and array.dtype.kind in "OSUMm":
         is_time = lambda item: isinstance(item, datetime.date | datetime.timedelta)
         times = array.dtype.kind in "Mm" or any(map(is_time, array.flat[:64]))

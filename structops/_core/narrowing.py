@@ -13,6 +13,10 @@ import numpy as np
 NOISE = 2.0**-40  # Floats closer than this, relatively, differ only by float64's own rounding.
 LARGE = 2.0**10  # Smaller values seldom count from a distant origin, as dates do.
 X64 = 'call jax.config.update("jax_enable_x64", True) first'
+UNEVEN = (
+    " Its items differ in length: `so.Ragged.from_list` takes a list of arrays, and "
+    "`so.ragged.Nested.from_list` a list of lists of them."
+)
 _SHIFT = 1e-3  # The share of a column's range, or of the gap between dates, by which one may move.
 DATE, _DATE_RANGE = 2.0**20, 1 / 32  # Dates are above this, and span at most this share of it.
 _MERGED_SHARE = 0.1  # The share of distinct points that may be lost.
@@ -32,7 +36,12 @@ def to_numpy(value: Any) -> np.ndarray:
     """
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.ma.filled(value.astype(np.result_type(value.dtype, 1.0)), np.nan)
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        if "inhomogeneous" not in str(error):
+            raise
+        raise ValueError(f"Expected an array, got a {type(value).__name__}.{UNEVEN}") from error
     if not array.dtype.isnative:
         return array.astype(array.dtype.newbyteorder("="))
     if array.dtype != object or not is_table(value):

@@ -1,6 +1,8 @@
 """Gaussian-process regression, on whatever route the covariance's structure gives."""
 
+from structops.gp._fit.fit import fit
+from structops.gp._fit.fitted import Fitted
 from structops.gp._posterior import Posterior
 from structops.gp._process import GaussianProcess
 
-__all__ = ["GaussianProcess", "Posterior"]
+__all__ = ["Fitted", "GaussianProcess", "Posterior", "fit"]
