@@ -32,7 +32,7 @@ from structops.stochastic._estimators.finite import (
 from structops.stochastic._estimators.monte_carlo import Importance, MovingAverage, Reparam, Score
 from structops.stochastic._estimators.relaxed import LAX, REBAR, RELAX, GumbelSoftmax
 from structops.stochastic._expectation import expectation, value_and_grads
-from structops.stochastic._marginal import marginal, most_likely
+from structops.stochastic._marginal import marginal, most_likely, sample_posterior
 from structops.stochastic._plate import plate
 from structops.stochastic._scan import scan
 from structops.stochastic._simulate import simulate
@@ -72,6 +72,7 @@ __all__ = [
     "plate",
     "report",
     "sample",
+    "sample_posterior",
     "scan",
     "simulate",
     "value_and_grads",

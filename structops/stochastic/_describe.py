@@ -6,8 +6,10 @@ from typing import Any
 import jax
 
 from structops.stochastic._expectation import trace_model, unwrap
-from structops.stochastic._trace.analysis import Analysis, Credit, Term, analyse
+from structops.stochastic._trace.analysis import Analysis, Term, analyse
+from structops.stochastic._trace.lineage import Credit
 from structops.stochastic._trace.program import (
+    UNNAMED,
     Body,
     Call,
     Cost,
@@ -54,15 +56,22 @@ def describe(model: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
 def _lines(body: Body, analysis: Analysis) -> Iterator[str]:
     for node, _, outvars in (step for step in body.steps if isinstance(step, Call)):
         match node:
+            case Plate() if node.axis.name.startswith(UNNAMED):
+                pass
             case Plate():
                 total = "" if node.total is None else f", total {node.total}"
-                masked = ", masked" if node.masked else ""
-                yield f"plate {node.axis.name}: {node.axis.size} members{total}{masked}"
+                members, masked = f"{node.axis.size} members", ", masked" * node.masked
+                if node.whole is not None:
+                    members, masked = f"{node.axis.size} segments", ""
+                elif node.axis.above:
+                    members, masked = "a member for each element", ""
+                yield f"plate {node.axis.name}: {members}{total}{masked}"
             case Scan():
                 n = node.trajectories.size
                 many = f", {n} trajectories" if n > 1 else ""
                 many += " without replacement" if node.beam else ""
-                yield f"scan {node.time.name}: {node.time.size} steps{many}"
+                steps = "a step for each element" if node.lanes else f"{node.time.size} steps"
+                yield f"scan {node.time.name}: {steps}{many}"
             case Site():
                 values = outvars[: len(outvars) - node.has_control]
                 parts = [*(var.aval.str_short() for var in values), node.label]

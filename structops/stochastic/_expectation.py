@@ -18,6 +18,7 @@ from structops.stochastic._trace.analysis import Analysis
 from structops.stochastic._trace.evaluation import Evaluation
 from structops.stochastic._trace.named import Named
 from structops.stochastic._trace.program import RETURNED
+from structops.stochastic._trace.refusals import check_budget
 from structops.stochastic._trace.smoothness.jumps import faults_of, guard_inputs, sites_to_score
 from structops.stochastic._trace.smoothness.values import Fault
 from structops.stochastic._trace.surrogate import Surrogate, plan
@@ -118,7 +119,7 @@ def _aux_arrays(
     """Each array with an axis for every ancestor, whether or not that was summed out."""
     arrays = []
     for x, atom in zip(outputs, traced.body.outvars, strict=True):
-        analysis.check_budget(direct.axes(atom))
+        check_budget(direct.axes(atom), analysis.budget)
         arrays.append(jax.lax.stop_gradient(jnp.asarray(x.spread(direct.axes(atom)).array)))
     return arrays
 

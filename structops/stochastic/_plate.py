@@ -1,7 +1,7 @@
 """Plates: a `vmap` whose members may sample."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PyTree
 
-from structops._core.arrays import as_size, check_fixed, usual_promotion
-from structops.ragged import Ragged
+from structops._core.arrays import as_size, usual_promotion
 from structops.stochastic._checks import as_scalar, in_range
+from structops.stochastic._members import Members
+from structops.stochastic._segment import Segment, locate
 from structops.stochastic._trace.program import Kind, Plate
 from structops.stochastic._trace.tracing import Layout, Mode, current_scope, trace, type_of
 
@@ -24,6 +25,7 @@ def plate(
     mask: Bool[ArrayLike, "members"] | None = None,
     size: int | None = None,
     in_axes: Any = 0,
+    over: Literal["elements", "segments"] = "elements",
 ) -> Callable[..., PyTree]:
     """Like `jax.vmap(fn, in_axes, axis_name=name)`, for a function that samples or adds costs.
 
@@ -39,6 +41,10 @@ def plate(
         size: the number of members, needed only if no argument is mapped.
         in_axes: as in `jax.vmap`. The members of a `Ragged` are its elements, its spare slots are
             masked, and each output is then a `Ragged` of the same layout.
+        over: with "segments", the members of a `Ragged` are its real segments, and other mapped
+            arrays have a row for each segment. `fn` gets a handle on its segment, for an inner
+            plate or `scan` and for `structops.ragged`'s reductions. Those give handles too, and
+            one that `fn` returns becomes a `Ragged`.
 
     >>> import jax, jax.numpy as jnp
     >>> from structops import stochastic as st
@@ -49,9 +55,20 @@ def plate(
     ...     st.plate("data", one, total=100)(logits)
     >>> float(loss(jnp.zeros(40), key=jax.random.key(0)))
     50.0
+    >>> from structops import Ragged
+    >>> @st.expectation
+    ... def spread(docs):
+    ...     def doc(words):
+    ...         z = st.sample("z", st.Bernoulli(probs=0.5), st.Enumerate())
+    ...         st.plate("words", lambda word: st.add_cost((word - z) ** 2))(words)
+    ...     st.plate("docs", doc, over="segments")(docs)
+    >>> float(jax.jit(spread)(Ragged.from_list([[0.0, 1.0], [], [1.0]]), key=jax.random.key(0)))
+    1.5
     """
     if not callable(fn):
         raise TypeError(f"`fn` must be a function, got {fn!r}.")
+    if over not in ("elements", "segments"):
+        raise ValueError(f'`over` must be "elements" or "segments", got {over!r}.')
     total = total.item() if isinstance(total, np.generic) else total
     if isinstance(total, int | float):
         if not 0 < total < float("inf"):
@@ -64,121 +81,52 @@ def plate(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         scope = current_scope("plate")
         scope.names.claim(name, "plate")
-        members = _Members(name, (args, kwargs), in_axes, size)
-        live = members.live(mask)
+        members = Members(name, (args, kwargs), in_axes, size, mask, over == "segments", scope)
+        live, segment = members.live, members.segment
         rows = members.arrays + ([] if live is None else [live])
         divided = [jax.typeof(x).sharding.spec[0] for x in rows if not scope.is_divided]
         mesh_axes = next(filter(None, divided), None)
-        axis = scope.names.new_axis(name, members.size, Kind.PLATE, mesh_axes=mesh_axes)
-        inner, outputs = scope.child(), Layout(eqx.is_array_like)
+        above = () if segment is None else (segment._axis,)
+        axis = scope.names.new_axis(
+            name, members.size, Kind.PLATE, mesh_axes=mesh_axes, above=above
+        )
+        is_segment = lambda x: isinstance(x, Segment)
+        inner, outputs = scope.child(), Layout(lambda x: eqx.is_array_like(x) or is_segment(x))
         inner.is_divided |= mesh_axes is not None
         inner.masked += (axis,) * (live is not None)
+        if segment is not None:
+            inner.elements = axis
+            locate(scope, members.places(), axis)
         deferred = []
         if total is not None:
             with usual_promotion():
-                scale = total / (max(axis.size, 1) if live is None else _count(live))
+                scale = total / members.count()
                 if scope.mode is Mode.SUM:
-                    deferred.append(jnp.broadcast_to(scale, (axis.size,)))
+                    deferred.append(jnp.asarray(scale))
                 else:
                     inner.scale = scale if scope.scale is None else scope.scale * scale
+        layouts: list[Any] = []
 
         def one(*arrays: Array) -> list[Any]:
             if live is not None:
                 inner.live = arrays[-1] if scope.live is None else scope.live & arrays[-1]
-            args, kwargs = members.arguments(arrays[len(deferred) :])
+            args, kwargs = members.arguments(arrays[len(deferred) :], axis, plate)
             results = outputs.split(fn(*args, **kwargs))
-            if live is None:
-                return results
-            return [jnp.where(arrays[-1], x, jnp.zeros_like(x)) for x in results]
+            layouts[:] = [x._returned_from(axis) if is_segment(x) else None for x in results]
+            masked = lambda x: x if live is None else jnp.where(arrays[-1], x, jnp.zeros_like(x))
+            return [x._values() if is_segment(x) else masked(x) for x in results]
 
-        arrays = deferred + rows
-        traced = trace(one, [type_of(x, x.shape[1:]) for x in arrays], inner, axis)
+        inputs = [*map(type_of, deferred), *(type_of(x, x.shape[1:]) for x in rows)]
+        traced = trace(one, inputs, inner, axis)
         shown = total if isinstance(total, int | float | None) else "an array"
-        node = Plate(axis, traced.body, len(traced.closed), live is not None, shown, bool(deferred))
-        types = [type_of(x, (axis.size, *x.shape), mesh_axes) for x in traced.types]
-        results = scope.emit(node, traced.closed + arrays, types)
-        if members.ragged is not None:
-            results = [members.ragged.with_values(x) for x in results]
-        return outputs.join(results)
+        whole = tuple(r is not None for r in layouts) if over == "segments" else None
+        closed = traced.closed + deferred
+        node = Plate(axis, traced.body, len(closed), live is not None, shown, bool(deferred), whole)
+        types = [
+            type_of(x, (axis.size, *x.shape), mesh_axes) if r is None else type_of(x)
+            for x, r in zip(traced.types, layouts, strict=True)
+        ]
+        results = scope.emit(node, closed + rows, types)
+        return outputs.join([*map(members.result, results, layouts)])
 
     return mapped
-
-
-def _count(live: Bool[Array, "members"]) -> Array:
-    """The number of live members, or 1 if none, weakly typed so that it widens no cost."""
-    return jnp.maximum(jax.lax.reduce_sum(jnp.where(live, 1.0, 0.0), [0]), 1)
-
-
-class _Members:
-    """A plate's arguments, with the mapped arrays apart and their mapped axes first."""
-
-    arrays: list[Array]
-    ragged: Ragged | None
-
-    def __init__(self, name: str, arguments: Any, in_axes: Any, size: int | None) -> None:
-        self._name, self._size, self.arrays, self.ragged = name, size, [], None
-        is_ragged = lambda x: isinstance(x, Ragged)
-        self._leaves, self._structure = jax.tree.flatten(arguments, is_leaf=is_ragged)
-        self._mapped: list[int] = []
-        in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-        axes: list[int | None] = []
-        try:
-            jax.tree.map(
-                lambda axis, part: axes.extend([axis] * len(jax.tree.leaves(part, is_ragged))),
-                (in_axes, 0),
-                arguments,
-                is_leaf=lambda x: x is None,
-            )
-        except ValueError:
-            raise ValueError(
-                f"`in_axes` of plate {name!r} must be an integer, None, or a prefix of its "
-                f"{len(arguments[0])} positional arguments, got {in_axes!r}."
-            ) from None
-        for i, (leaf, axis) in enumerate(zip(self._leaves, axes, strict=True)):
-            if axis is not None:
-                self._mapped.append(i)
-                self.arrays.append(self._rows(leaf, axis))
-
-    def _rows(self, leaf: Any, axis: int) -> Array:
-        if isinstance(leaf, Ragged):
-            if axis != 0:
-                raise ValueError(f"`in_axes` of a Ragged must be 0 or None, got {axis}.")
-            what = f"The Ragged arguments of plate {self._name!r}"
-            self.ragged = leaf if self.ragged is None else self.ragged._matched(leaf, what)
-            return jnp.asarray(leaf.values)
-        if not (eqx.is_array(leaf) and -leaf.ndim <= axis < leaf.ndim):
-            got = f"shape {leaf.shape}" if eqx.is_array(leaf) else repr(leaf)
-            raise ValueError(
-                f"Plate {self._name!r} maps over axis {axis} of each argument, so it needs arrays "
-                f"that have it, got {got}. Close over what the members share, or use `in_axes`."
-            )
-        check_fixed((leaf.shape[axis],), f"Plate {self._name!r}", "its members")
-        return jnp.moveaxis(leaf, axis, 0)
-
-    def live(self, mask: Any) -> Bool[Array, "members"] | None:
-        """The mask of the members that count, or `None` if all do. This also sets `size`."""
-        sizes = [len(x) for x in self.arrays] + ([] if self._size is None else [self._size])
-        if mask is not None:
-            mask = jnp.asarray(mask.values if isinstance(mask, Ragged) else mask)
-            sizes = sizes or list(mask.shape[:1])
-        if len(set(sizes)) != 1:
-            raise ValueError(
-                f"Plate {self._name!r} needs one size, from its mapped arguments or from `size`, "
-                f"got {sizes or 'none'}."
-            )
-        self.size = sizes[0]
-        if mask is not None and (mask.dtype != bool or mask.shape != (self.size,)):
-            raise ValueError(
-                f"`mask` of plate {self._name!r} must be boolean with shape {(self.size,)}, got "
-                f"{mask.dtype} with shape {mask.shape}."
-            )
-        if self.ragged is None:
-            return mask
-        used = jnp.asarray(self.ragged.segment_ids) < self.ragged.num_segments
-        return used if mask is None else used & mask
-
-    def arguments(self, arrays: tuple[Array, ...]) -> Any:
-        """The arguments of one member, given its part of each mapped array."""
-        parts = dict(zip(self._mapped, arrays, strict=False))
-        leaves = [parts.get(i, x) for i, x in enumerate(self._leaves)]
-        return jax.tree.unflatten(self._structure, leaves)

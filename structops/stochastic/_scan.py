@@ -1,5 +1,6 @@
 """A `lax.scan` whose steps may sample."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,8 +9,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from structops._core.arrays import as_size, usual_promotion
+from structops.ragged import Ragged
+from structops.ragged._layout import gather
+from structops.stochastic._segment import Segment, is_batch, locate, one_layout, refuse_nested
 from structops.stochastic._trace.program import Body, Kind, Scan, Site
-from structops.stochastic._trace.tracing import Layout, Mode, Traced, current_scope, trace, type_of
+from structops.stochastic._trace.segments.places import of_scan, pick
+from structops.stochastic._trace.tracing import (
+    Layout,
+    Mode,
+    Scope,
+    Traced,
+    current_scope,
+    trace,
+    type_of,
+)
 
 _Carry = TypeVar("_Carry")
 _Output = TypeVar("_Output")
@@ -37,6 +50,9 @@ def scan(
     of the step's finite sites, and `UnorderedSet`'s weights keep every derivative unbiased. See
     Kool, van Hoof and Welling (2019), "Stochastic beams and where to find them".
 
+    Inside a plate over segments, `xs` may be the handle on a segment, or a pytree of them. The scan
+    then takes that segment's own number of steps, and its stacked outputs are handles too.
+
     >>> import jax
     >>> from structops import stochastic as st
     >>> @st.expectation
@@ -52,8 +68,19 @@ def scan(
     scope.names.claim(name, "scan")
     structure: Any
     carry, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, init))
-    rows, row_structure = jax.tree.flatten(jax.tree.map(jnp.asarray, xs))
+    rows, row_structure = jax.tree.flatten(xs, is_leaf=_is_one_batch)
+    segment, places, lanes = None, None, None
+    if any(is_batch(x) or isinstance(x, Segment) for x in rows):
+        segment, places, rows = _along_segment(name, rows, length, scope)
+        above = [segment._axis]
+        if not places.lanes.is_one_each:
+            above.append(scope.names.new_axis(f"(phases of {name})", 2, Kind.PLATE))
+        size = places.live.shape[1]
+        lanes = scope.names.new_axis(name, size, Kind.PLATE, above=tuple(above))
+    rows = [jnp.asarray(x) for x in rows]
     time = scope.names.new_axis(name, _length(name, rows, length), Kind.TIME)
+    if lanes is not None:
+        locate(scope, places, lanes, time)
     n = as_size(n, "`n`", 1)
     if not isinstance(replace, bool):
         raise TypeError(f"`replace` must be True or False, got {replace!r}.")
@@ -66,10 +93,12 @@ def scan(
         )
     trajectories = scope.names.new_axis(name, n, Kind.DRAWS if replace else Kind.OUTCOMES)
     scope.names.sample_axes[name] = trajectories
-    ys = Layout(lambda _: True)
+    ys, leading = Layout(lambda _: True), [axis.size for axis in (time, lanes) if axis]
 
-    def one(*arrays: Array) -> list[Any]:
+    def one(inner: Scope, *arrays: Array) -> list[Any]:
         state, x = arrays[: len(carry)], arrays[len(carry) :]
+        if lanes is not None:
+            inner.live, x = x[-1] if scope.live is None else scope.live & x[-1], x[:-1]
         result = step(jax.tree.unflatten(structure, state), jax.tree.unflatten(row_structure, x))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"`step` of scan {name!r} must return `(carry, y)`, got {result!r}.")
@@ -81,11 +110,12 @@ def scan(
         return jax.tree.leaves(result[0]) + ys.split(result[1])
 
     def attempt() -> Traced:
-        types = [type_of(x) for x in carry] + [type_of(x, x.shape[1:]) for x in rows]
+        types = [type_of(x) for x in carry] + [type_of(x, x.shape[len(leading) :]) for x in rows]
         inner = scope.child()
+        inner.elements = lanes or scope.elements
         if not replace:
             inner.beam, inner.in_beam_step = trajectories, True
-        return trace(one, types, inner)
+        return trace(functools.partial(one, inner), types, inner)
 
     forget = scope.names.checkpoint()
     traced = attempt()
@@ -103,11 +133,40 @@ def scan(
             )
     label = "trajectories without replacement"
     beam = None if replace else Site(name, label, 0, trajectories, Body([], [], []), list, True)
-    node = Scan(time, trajectories, traced.body, len(traced.closed), len(carry), beam)
+    node = Scan(time, trajectories, traced.body, len(traced.closed), len(carry), beam, lanes)
     types = [type_of(x) for x in traced.types[: len(carry)]]
-    types += [type_of(y, (time.size, *y.shape)) for y in traced.types[len(carry) :]]
+    types += [type_of(y, (*leading, *y.shape)) for y in traced.types[len(carry) :]]
     outputs = scope.emit(node, traced.closed + carry + rows, types)
-    return jax.tree.unflatten(structure, outputs[: len(carry)]), ys.join(outputs[len(carry) :])
+    last, stacked = outputs[: len(carry)], outputs[len(carry) :]
+    if segment is not None:
+        stacked = [segment._around(pick(y, places.lanes.places)) for y in stacked]
+    return jax.tree.unflatten(structure, last), ys.join(stacked)
+
+
+def _is_one_batch(x: Any) -> bool:
+    """A scan steps through a stack of batches as through any other pytree."""
+    return is_batch(x) and getattr(x, "inner", x).lengths.ndim == 1
+
+
+def _along_segment(
+    name: str, rows: list[Any], length: int | None, scope: Scope
+) -> tuple[Segment, Any, list[Array]]:
+    """The segment, its scan's places, and the rows and the mask at those."""
+    who = f"Scan {name!r}"
+    for x in rows:
+        refuse_nested(x, who)
+        if isinstance(x, Ragged):
+            raise TypeError(
+                f"{who} runs along one segment, got a whole Ragged. Call it inside "
+                '`st.plate(name, fn, over="segments")(ragged)`, on the segment that `fn` is given.'
+            )
+    if length is not None:
+        raise ValueError(
+            f"{who} takes its segment's length, so `length` must be None, got {length}."
+        )
+    segment, values = one_layout(rows, who, scope)
+    places = of_scan(segment._whole, segment._live)
+    return segment, places, [*(gather(x, places.slots) for x in values), places.live]
 
 
 @usual_promotion()

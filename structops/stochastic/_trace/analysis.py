@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
 from structops.stochastic._trace.lineage import (
     CONSTANT,
+    Context,
+    Credit,
     Lineage,
     Membership,
-    Plates,
     Source,
     join,
     read,
@@ -27,23 +27,22 @@ from structops.stochastic._trace.program import (
     Cost,
     Gather,
     Kind,
+    Locate,
     Noise,
     Plate,
     Report,
     Scan,
     Site,
+    innermost,
     nodes_of,
     ordered,
 )
-
-
-class Credit(NamedTuple):
-    """A set of one site's draws. Those of one value never overlap, so none is counted twice."""
-
-    site: Site
-    past: Axis | None
-    across: frozenset[Axis]
-    link: Axis | None = None
+from structops.stochastic._trace.refusals import (
+    check_budget,
+    check_credit,
+    coupling_error,
+    refuse_drawn_layout,
+)
 
 
 class Links(NamedTuple):
@@ -55,22 +54,7 @@ class Links(NamedTuple):
     """For some of those new axes, the axis of `init` that it stands for in the first step."""
 
 
-class BudgetError(ValueError):
-    """More combinations of samples than the budget allows."""
-
-
-class CouplingError(ValueError):
-    """Weighted outcomes were combined in a way that their weights don't describe."""
-
-
 Term = Site | Cost | Report
-
-
-class _Context(NamedTuple):
-    plates: Plates
-    times: tuple[Axis, ...] = ()
-    member: Lineage = CONSTANT
-    """The plates and trajectories around, which every key varies over."""
 
 
 @dataclasses.dataclass
@@ -90,6 +74,9 @@ class Analysis:
     links: dict[Scan, Links] = dataclasses.field(default_factory=dict)
     ungathered: dict[Cost, Lineage] = dataclasses.field(default_factory=dict)
     """The lineage of one draw's log-weight, for each importance-weighted bound."""
+    phased: set[Any] = dataclasses.field(default_factory=set)
+    """The sites among elements whose inputs are not given to each element."""
+    _located: dict[Axis, Lineage] = dataclasses.field(default_factory=dict)
     _made_in: dict[Axis, tuple[Axis, ...]] = dataclasses.field(default_factory=dict)
     """The scans in whose steps each listed axis takes new values."""
     _previous: dict[tuple[Axis, Axis], Axis] = dataclasses.field(default_factory=dict)
@@ -117,8 +104,10 @@ class Analysis:
         for site, past, axis, link in lineage.sources:
             across.setdefault((site, past, link), set()).add(axis)
         position = {site: i for i, site in enumerate(self.parents)}
+        elements = next((axis for axis in lineage.axes if axis.above), None)
+        reach = lambda span: span.union(*(axis.above[:1] for axis in span))
         credits = [
-            Credit(site, past, self.span(site) & axes, link)
+            Credit(site, past, reach(self.span(site)) & axes, link, elements)
             for (site, past, link), axes in across.items()
         ]
         when = lambda axis: axis.order if axis else 0
@@ -128,43 +117,32 @@ class Analysis:
         """The credits whose weights multiply `node`, after a check that they can."""
         credits = [credit for credit in self.credits(node) if credit.site.has_weight]
         for credit in credits:
-            self._check_credit(credit)
+            check_credit(credit, self.span(credit.site), self._made_in)
         return credits
 
-    def _check_credit(self, credit: Credit) -> None:
-        """Refuse to combine weighted outcomes, since their weights hold one at a time."""
-        site, past, across, _ = credit
-        if site.axis.kind is Kind.OUTCOMES and (past or across):
-            axis = past or ordered(across)[0]
-            parts = {Kind.PLATE: "members of plate", Kind.TIME: "steps of scan"}
-            where = f"several {parts.get(axis.kind, 'samples of')} {axis.name!r}"
-            raise _coupling_error(site, where)
-        for axis in ordered(self.span(site)):
-            if times := [t for t in self._made_in.get(axis, ()) if t is past or t in across]:
-                raise CouplingError(
-                    f"Site {site.name!r} ({site.label}) is drawn for each outcome of {axis.name!r} "
-                    f"and affects later steps of scan {times.pop().name!r}, so the outcomes would "
-                    "multiply at each step. Enumerate both sites, or neither."
-                )
-
-    def _place(self, node: Term, parents: Lineage, context: _Context) -> None:
+    def _place(self, node: Term, parents: Lineage, context: Context) -> None:
         self.parents[node], self.times[node] = parents, context.times
-        self.plates[node] = tuple(plate.axis for plate in context.plates.values())
+        self.plates[node] = ordered(innermost(frozenset(p.axis for p in context.plates.values())))
 
-    def _visit(self, body: Body, inputs: list[Lineage], context: _Context) -> list[Lineage]:
+    def _visit(self, body: Body, inputs: list[Lineage], context: Context) -> list[Lineage]:
         self.lineages.update(zip(body.invars, inputs, strict=True))
         for step in body.steps:
             inputs = read(self.lineages, step.invars)
             if isinstance(step, Call):
                 outputs = self._call(step, inputs, context)
             else:
-                outputs = through(step, inputs, context.plates)
+                outputs = context.level(inputs, through(step, inputs, context.plates))
             for lineage in outputs:
-                self.check_budget(lineage.axes)
+                check_budget(lineage.axes, self.budget)
             self.lineages.update(zip(step.outvars, outputs, strict=True))
         return read(self.lineages, body.outvars)
 
-    def _call(self, call: Call, inputs: list[Lineage], context: _Context) -> list[Lineage]:
+    def _call(self, call: Call, inputs: list[Lineage], context: Context) -> list[Lineage]:
+        if context.elements and self._takes_phases(call.node, inputs, context.elements.axis):
+            self.phased.add(call.node)
+        else:
+            self.phased.discard(call.node)
+            inputs = [*map(context.lifted, inputs)]
         match node := call.node:
             case Site(searched=True):
                 drawn = self._visit(node.body, [*inputs, CONSTANT], context)
@@ -175,11 +153,17 @@ class Analysis:
                 return self._site(node, inputs, context, len(call.outvars))
             case Plate():
                 return self._plate(node, inputs, context)
+            case Scan(lanes=Axis() as lanes):
+                return self._along_segments(node, lanes, inputs, context)
             case Scan():
                 return self._scan(node, inputs, context)
             case Gather():
                 refuse_masked("st.gather", node.axis, context.plates)
                 return [lineage.mixed(node.axis) for lineage in inputs]
+            case Locate():
+                self._located[node.axis] = join(inputs)
+                refuse_drawn_layout(node, inputs)
+                return []
             case Noise():
                 return [context.member]
             case Cost() | Report():
@@ -190,12 +174,17 @@ class Analysis:
                 weighted = {s.site for s in lineage.sources if s.site.has_weight}
                 spans = [self.span(site) for site in weighted if not site.axis.listed]
                 lineage = lineage.along(*(axis for span in spans for axis in span if axis.listed))
-                self.check_budget(lineage.axes)
+                check_budget(lineage.axes, self.budget)
                 self._place(node, lineage, context)
                 return []
 
+    def _takes_phases(self, node: Any, inputs: list[Lineage], lanes: Axis) -> bool:
+        """Whether `node` is a site whose probabilities may be shared by all lanes."""
+        is_summed = isinstance(node, Site) and node.axis.listed and self.eliminates
+        return is_summed and join(inputs).axes.isdisjoint([lanes, lanes.above[0]])
+
     def _site(
-        self, site: Site, inputs: list[Lineage], context: _Context, num_outputs: int
+        self, site: Site, inputs: list[Lineage], context: Context, num_outputs: int
     ) -> list[Lineage]:
         key = CONSTANT if site.axis.listed else context.member
         drawn = self._visit(site.body, [*inputs, key], context)
@@ -203,27 +192,43 @@ class Analysis:
         if site.axis.kind is Kind.DRAWS:
             parents = parents.along(*site.own)
         elif any(source.site is site and source.past for source in parents.sources):
-            raise _coupling_error(site, f"the next steps of scan {context.times[-1].name!r}")
+            raise coupling_error(site, f"the next steps of scan {context.times[-1].name!r}")
         self._place(site, parents, context)
         axes = parents.axes.union(site.own)
         if site.axis.listed:
             self._made_in[site.axis] = context.times
-            self.check_budget(axes)
+            check_budget(axes, self.budget)
         if site.axis.listed and self.eliminates:
             kept = {axis for axis in join([*inputs, *drawn]).axes if not axis.listed}
+            kept -= set(context.elements.axis.above if context.elements else ())
             axes = join(drawn[:num_outputs]).axes.union(kept, site.own)
         value = Lineage(axes, parents.sources | {Source(site)})
         return [value] * (num_outputs - site.has_control) + [parents] * site.has_control
 
-    def _plate(self, plate: Plate, inputs: list[Lineage], context: _Context) -> list[Lineage]:
+    def _plate(self, plate: Plate, inputs: list[Lineage], context: Context) -> list[Lineage]:
         axis, closed = plate.axis, inputs[: plate.num_closed]
         index = (inputs[-1] if plate.masked else CONSTANT).along(axis)
+        if axis.above:  # Segments without elements take another's values.
+            index, located = join([index, self._located[axis]]), self._located[axis].axes
+            closed = [x.along(*located) if axis.above[0] in x.axes else x for x in closed]
         mapped = [join([lineage, index]) for lineage in inputs[plate.num_closed :]]
-        plates = {**context.plates, axis.name: Membership(axis, index, plate.masked)}
-        inner = _Context(plates, context.times, join([context.member, index]))
+        inner = context.inside(axis.name, Membership(axis, index, plate.masked))
         return [output.mixed(axis) for output in self._visit(plate.body, closed + mapped, inner)]
 
-    def _scan(self, scan: Scan, inputs: list[Lineage], context: _Context) -> list[Lineage]:
+    def _along_segments(
+        self, scan: Scan, lanes: Axis, inputs: list[Lineage], context: Context
+    ) -> list[Lineage]:
+        located, (segments, *phases) = self._located[lanes], lanes.above
+        start, end = scan.num_closed, scan.num_closed + scan.num_carry
+        inner = context.inside(lanes, Membership(lanes, located.along(lanes), True))
+        closed, init = ([*map(inner.lifted, part)] for part in (inputs[:start], inputs[start:end]))
+        init = [join([x, located]).along(*phases) for x in init]
+        rows = [join([x, located]).along(lanes) for x in inputs[end:]]
+        outputs = self._scan(scan, closed + init + rows, inner)
+        outputs = [join([x._replace(axes=x.axes - {lanes, *phases}), located]) for x in outputs]
+        return [x.along(segments) for x in outputs[: end - start]] + outputs[end - start :]
+
+    def _scan(self, scan: Scan, inputs: list[Lineage], context: Context) -> list[Lineage]:
         member = context.member.along(*[scan.trajectories] * (scan.trajectories.size > 1))
         if scan.beam is None:
             return self._steps(scan, inputs, context, member)
@@ -242,12 +247,13 @@ class Analysis:
         return outputs
 
     def _steps(
-        self, scan: Scan, inputs: list[Lineage], context: _Context, member: Lineage
+        self, scan: Scan, inputs: list[Lineage], context: Context, member: Lineage
     ) -> list[Lineage]:
         time, start, end = scan.time, scan.num_closed, scan.num_closed + scan.num_carry
-        inner = _Context(context.plates, (*context.times, time), member)
+        inner = context._replace(times=(*context.times, time), member=member)
         links = self.links[scan] = Links({}, {})
         remembered: set[Axis] = set()
+        phases = scan.lanes.above[1:] if scan.lanes else ()
 
         def is_linked(axis: Axis) -> bool:
             is_own = time in self._made_in.get(axis, ())
@@ -263,12 +269,12 @@ class Analysis:
         def step(carry: list[Lineage]) -> list[Lineage]:
             outputs = self._visit(scan.body, inputs[:start] + carry + inputs[end:], inner)
             carried = []
-            for axes, sources in outputs[: scan.num_carry]:
+            for axes, sources in map(context.lifted, outputs[: scan.num_carry]):
                 remembered.update(a for a, before in links.previous.items() if before in axes)
                 for axis in filter(is_linked, axes.difference(links.previous.values())):
                     links.previous[axis] = self._axis_before(axis, inner.times)
                 axes = frozenset(links.previous.get(axis, axis) for axis in axes)
-                carried.append(Lineage(axes, frozenset(map(aged, sources))))
+                carried.append(Lineage(axes, frozenset(map(aged, sources))).along(*phases))
             return carried
 
         # A site that the carry keeps for longer than a step can't be linked, so try again without.
@@ -285,7 +291,7 @@ class Analysis:
             others = Lineage(lineage.axes, lineage.sources - linked).mixed(time)
             return Lineage(frozenset(own.get(a, a) for a in others.axes), others.sources | linked)
 
-        ys = read(self.lineages, scan.body.outvars[scan.num_carry :])
+        ys = map(context.lifted, read(self.lineages, scan.body.outvars[scan.num_carry :]))
         return [*map(last, carry), *(lineage.mixed(time) for lineage in ys)]
 
     def _settle_carry(self, step: Any, init: list[Lineage], links: Links) -> list[Lineage]:
@@ -317,39 +323,10 @@ class Analysis:
         self._made_in[before] = times
         return before
 
-    def check_budget(self, axes: Iterable[Axis]) -> None:
-        axes = [axis for axis in axes if axis.holds_samples]
-        if len(axes) > 1 and (size := math.prod(axis.size for axis in axes)) > self.budget:
-            sizes = " x ".join(f"{axis.size} ({axis.name!r})" for axis in ordered(axes))
-            remedy = "Draw fewer, let the sites share one axis with `st.sample(..., axis=)`"
-            if all(axis.listed for axis in axes):
-                remedy = "Let each site depend on fewer others"
-            raise BudgetError(
-                f"One value depends on {size:,} combinations of samples, over the `budget` of "
-                f"{self.budget:,}: {sizes}. {remedy}, add independent costs one by one, or raise "
-                "`budget=`."
-            )
-
 
 def analyse(
     body: Body, budget: float = math.inf, *, eliminates: bool = False, follows_scans: bool = False
 ) -> Analysis:
     analysis = Analysis(budget, eliminates, follows_scans)
-    analysis._visit(body, [CONSTANT] * len(body.invars), _Context({}))
+    analysis._visit(body, [CONSTANT] * len(body.invars), Context({}))
     return analysis
-
-
-def _coupling_error(site: Site, where: str) -> CouplingError:
-    start = f"Site {site.name!r} ({site.label}) couples {where}"
-    if site.axis.listed:
-        return CouplingError(
-            f"{start}, so its outcomes would multiply. Add each cost in the member or step where "
-            "the site is sampled, let a carry remember no more than its own step's draws, and put "
-            "a scan inside a plate, not around it. Or sample the coupled values at one site, or "
-            "estimate them with independent draws, such as those of `st.Score`."
-        )
-    return CouplingError(
-        f"{start}, and its estimator would be biased there: it weighs one set of outcomes at a "
-        "time. Add the cost where the site is sampled, sample the coupled values at one site, or "
-        "use an estimator of independent draws, such as `st.Score`."
-    )

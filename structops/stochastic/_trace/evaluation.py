@@ -6,19 +6,18 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from structops._core.arrays import usual_promotion
-from structops._core.jaxprs import without_side_work
 from structops.stochastic._trace import search
 from structops.stochastic._trace.analysis import Analysis
 from structops.stochastic._trace.infinities import CONTAIN, exposed
+from structops.stochastic._trace.loops import run_scan
 from structops.stochastic._trace.masking import fill_masked, shield
-from structops.stochastic._trace.named import Axes, Named, Task, call_each, call_mapped, map_named
+from structops.stochastic._trace.named import Axes, Named, Task, call_each, call_mapped
 from structops.stochastic._trace.nested import bind_in_context
 from structops.stochastic._trace.program import (
     Axis,
@@ -27,15 +26,18 @@ from structops.stochastic._trace.program import (
     Cost,
     Gather,
     Kind,
+    Locate,
     Noise,
     Plate,
     Report,
     Scan,
     Site,
+    innermost,
     nodes_of,
-    nodes_within,
     ordered,
 )
+from structops.stochastic._trace.segments.places import Places, keys_at
+from structops.stochastic._trace.segments.rows import run_on_elements
 from structops.stochastic._trace.stages import (
     Stages,
     fold_keys,
@@ -44,7 +46,6 @@ from structops.stochastic._trace.stages import (
     run_equations,
     stages_of,
 )
-from structops.stochastic._trace.tracing import compiled_once
 
 
 @dataclasses.dataclass
@@ -61,6 +62,8 @@ class Evaluation:
     """For each masked plate around, the member that each member stands for."""
     beam: search.Beam | None = None
     """The state of the search, inside a scan without replacement."""
+    places: Places | None = None
+    """Inside a plate over the elements of segments, their places; in a scan, this step's."""
     records: dict[Any, Any] = dataclasses.field(default_factory=dict)
     """The weight of each site, the value of each cost and the arrays of each report.
 
@@ -82,7 +85,9 @@ class Evaluation:
         for i, (steps, axes) in enumerate(groups):
             made = [var for step in steps for var in step.outvars]
             if isinstance(steps[0], Call) and getattr(steps[0].node, "searched", False):
-                parents, outputs = self._search(steps[0].node, [*map(read, steps[0].invars)])
+                parents, outputs = self._search(
+                    steps[0].node, [self.lifted(read(atom)) for atom in steps[0].invars]
+                )
                 live = [var for var in values if last_use.get(var, i) > i]
                 values.update({var: search.follow(values[var], parents) for var in live})
             elif isinstance(steps[0], Call):
@@ -94,10 +99,22 @@ class Evaluation:
                 made = [var for var in made if last_use.get(var, i) > i]
                 results = [self.analysis.axes(var) for var in made]
                 group = Body(needed, steps, made)
-                outputs = _run(group, [*map(read, needed)], axes, results, self._bind)
+                arguments = group, [*map(read, needed)], axes, results, self._bind
+                if self.places and self.places.axis in axes:
+                    outputs = run_on_elements(*arguments, self.places)
+                else:
+                    outputs = _run(*arguments)
             values.update(_placed(made, outputs))
         self.records.update({site: x for site, (x,) in call_each(self._unweighed).items()})
         return [read(atom) for atom in body.outvars]
+
+    def among(self, places: Places) -> "Evaluation":
+        """This evaluation, for the elements at these places."""
+        indices = {**self.indices, places.axis.above[0].name: places.ids}
+        return dataclasses.replace(self, places=places, indices=indices)
+
+    def lifted(self, x: Named) -> Named:
+        return x if self.places is None else self.places.lift(x)
 
     def _bind(self, eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
         sources = self.analysis.lineages[eqn.outvars[0]].sources if eqn.outvars else ()
@@ -147,13 +164,15 @@ class Evaluation:
         if isinstance(step, Call) or self._masked_index(step) is not None:
             return None
         axes = {axis for atom in [*step.invars, *step.outvars] for axis in self.analysis.axes(atom)}
-        return axes.union(self.plates if step.effects else ())
+        return set(innermost(frozenset(axes).union(self.plates if step.effects else ())))
 
     def _masked_index(self, eqn: JaxprEqn) -> Named | None:
         is_index = eqn.primitive.name == "axis_index"
         return self.indices.get(eqn.params["axis_name"]) if is_index else None
 
     def _call(self, call: Call, inputs: list[Named]) -> list[Named]:
+        if call.node not in self.analysis.phased:
+            inputs = [*map(self.lifted, inputs)]
         match node := call.node:
             case Site():
                 outputs = (self._list if node.axis.listed else self._site)(node, inputs, call)
@@ -161,7 +180,11 @@ class Evaluation:
             case Plate():
                 return self._plate(node, inputs)
             case Scan():
-                return self._scan(node, inputs)
+                return run_scan(self, node, inputs)
+            case Locate():
+                self.records[node.axis, "places"] = places = node.join(inputs).bound()
+                self.records[node.axis, "live"] = places.live
+                return []
             case Gather():
                 return [x.release(node.axis) for x in inputs]
             case Noise():
@@ -174,6 +197,9 @@ class Evaluation:
                 return []
 
     def _keys(self, salt: Any, axes: Axes) -> Named:
+        if self.places is not None:
+            steps = {time: Named(step) for time, step in self.steps.items()}
+            return keys_at(self.key, salt, steps, axes, self.places)
         sizes = tuple(axis.size for axis in axes)
         return Named(fold_keys(self.key, (salt, *self.steps.values()), sizes), axes)
 
@@ -230,67 +256,38 @@ class Evaluation:
         """Record a site's values, after replacing them by any that are given."""
         if self.given and site.name in self.given:
             around = self.analysis.around(site)
-            values = [Named(array, around) for array in self.given[site.name]]
-            for axis in around:
+            name = Named if self.places is None else self.places.from_flat
+            values = [name(array, around) for array in self.given[site.name]]
+            for axis in (axis for axis in around if not axis.above):
                 if axis in self.steps:
                     values = [x.take(axis, Named(self.steps[axis])) for x in values]
                 elif axis.name in self.indices:
                     values = [x.take(axis, self.indices[axis.name]) for x in values]
-        self.records[site, "values"] = values
+        self.records[site, "values"] = [*map(self.lifted, values)]
         return values
 
     def _plate(self, plate: Plate, inputs: list[Named]) -> list[Named]:
         axis, closed = plate.axis, inputs[: plate.num_closed]
-        inner = dataclasses.replace(self, plates=(*self.plates, axis))
         mapped = [x.bind(axis) for x in inputs[plate.num_closed :]]
+        if axis.above:
+            places, segments = self.records[axis, "places"], axis.above[0]
+            # A segment without live elements has values that the inner plate must not compute on.
+            fill = lambda x: fill_masked(x, places.filled, segments) if segments in x.axes else x
+            inner, closed = self.among(places), [*map(fill, closed)]
+        else:
+            inner = dataclasses.replace(self, plates=(*self.plates, axis))
         if plate.masked:
             mask = mapped.pop()
             index = Named(jnp.arange(axis.size, dtype=jnp.int32), (axis,))
             index, *mapped = (fill_masked(x, mask, axis) for x in [index, *mapped])
             closed, mapped = [shield(x, mask) for x in closed], [*mapped, mask]
-            inner.indices = {**self.indices, axis.name: index}
+            inner.indices = {**inner.indices, axis.name: places.positions if axis.above else index}
             self.records[axis, "live"] = mask
         if plate.defers_scale:
-            self.records[axis, "scale"] = mapped[0]
-        return [x.release(axis) for x in inner.run(plate.body, closed + mapped)]
-
-    def _scan(self, scan: Scan, inputs: list[Named]) -> list[Named]:
-        time, start, end = scan.time, scan.num_closed, scan.num_closed + scan.num_carry
-        carried = scan.body.invars[start:end]
-        previous, starts = self.analysis.links[scan]
-        keys: list[Any] = []
-
-        def as_carry(x: Named, var: Var, names: Mapping[Axis, Axis] | None = None) -> Named:
-            axes = self.analysis.axes(var)
-            if names is None:
-                names = {axis: p for p, axis in starts.items() if p in axes and axis not in axes}
-            return x.rename(names).spread(axes).placed(var.aval)
-
-        def step(carry: Any, now: tuple[Array, list[Array]]) -> Any:
-            steps = {**self.steps, time: now[0]}
-            inner = dataclasses.replace(self, steps=steps, records={}, beam=carry[1] or self.beam)
-            rows = [Named(row, x.axes) for row, x in zip(now[1], inputs[end:], strict=True)]
-            outputs = inner.run(scan.body, inputs[:start] + carry[0] + rows)
-            keys[:] = inner.records
-            state = [as_carry(x, var, previous) for x, var in zip(outputs, carried, strict=False)]
-            beam, origins = search.restart(inner.beam) if scan.beam and inner.beam else (None, None)
-            return (state, beam), (outputs[scan.num_carry :], [*inner.records.values()], origins)
-
-        init = list(map(as_carry, inputs[start:end], carried))
-        beam = search.start(scan.beam, self.analysis, scan.body) if scan.beam else None
-        xs = [x.bind(time).placed().in_front(time).array for x in inputs[end:]]
-        steps = jnp.arange(time.size, dtype=jnp.uint32)
-        sites = [node for node in nodes_within(scan.body) if isinstance(node, Site)]
-        is_summed = previous and all(site.axis.listed for site in sites)
-        loop = _scan_carry_alone if is_summed else jax.lax.scan
-        (carry, beam), (ys, records, origins) = compiled_once(loop, step, (init, beam), (steps, xs))
-        if beam is not None:
-            self.records[scan.beam] = search.weights(beam)
-            ys = search.trace_back(ys, origins, scan.trajectories)
-        self.records.update(zip(keys, map_named(lambda x: x.bind(time, 0), records), strict=True))
-        own = {before: axis for axis, before in previous.items()}
-        ys = [Named(jnp.moveaxis(array, 0, len(axes)), axes) for array, axes in ys]
-        return [*(x.rename(own) for x in carry), *ys]
+            self.records[axis, "scale"] = closed[-1]
+        outputs = inner.run(plate.body, closed + mapped)
+        whole = plate.whole or [False] * len(outputs)
+        return [x if kept else x.release(axis) for x, kept in zip(outputs, whole, strict=True)]
 
     def checked(self, loss: Array, is_valid: Callable[[Array], Array], inputs: Any) -> Array:
         """`loss`, with the derivatives of NaN that it lost on the way if it isn't valid."""
@@ -305,13 +302,6 @@ class Evaluation:
             if (plate, "live") in self.records:
                 values = [x.where(self.records[plate, "live"], 0) for x in values]
         return [x.spread(self.analysis.around(node)) for x in values]
-
-
-def _scan_carry_alone(step: Any, init: Any, xs: Any) -> tuple[Any, Any]:
-    """`lax.scan`, with only the carry computed in turn, and the outputs of all steps at once."""
-    advance = lambda carry, x: (without_side_work(lambda: step(carry, x)[0]), carry)
-    last, carries = jax.lax.scan(advance, init, xs)
-    return last, jax.vmap(lambda carry, x: step(carry, x)[1])(carries, xs)
 
 
 def _placed(variables: Sequence[Var], values: Sequence[Named]) -> dict[Var, Named]:

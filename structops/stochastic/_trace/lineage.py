@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from structops.stochastic._trace.nested import CALLS, scan_sizes
-from structops.stochastic._trace.program import Atom, Axis, Site
+from structops.stochastic._trace.program import Atom, Axis, Site, innermost
 
 
 class Source(NamedTuple):
@@ -26,12 +26,23 @@ class Source(NamedTuple):
     """The draw came through the carry of this scan, which sums the site out step by step."""
 
 
+class Credit(NamedTuple):
+    """A set of one site's draws. Those of one value never overlap, so none is counted twice."""
+
+    site: Site
+    past: Axis | None
+    across: frozenset[Axis]
+    link: Axis | None = None
+    elements: Axis | None = None
+    """The axis of elements that the value has, and that the draws' weight must be given."""
+
+
 class Lineage(NamedTuple):
     axes: frozenset[Axis] = frozenset()
     sources: frozenset[Source] = frozenset()
 
     def along(self, *axes: Axis) -> "Lineage":
-        return self._replace(axes=self.axes.union(axes))
+        return self._replace(axes=innermost(self.axes.union(axes)))
 
     def mixed(self, axis: Axis) -> "Lineage":
         """The lineage of a function of this value at every index of `axis`."""
@@ -49,7 +60,9 @@ def join(lineages: Iterable[Lineage]) -> Lineage:
         if result is CONSTANT:
             result = lineage
         elif lineage is not result and lineage is not CONSTANT:
-            result = Lineage(result.axes | lineage.axes, result.sources | lineage.sources)
+            result = Lineage(
+                innermost(result.axes | lineage.axes), result.sources | lineage.sources
+            )
     return result
 
 
@@ -73,6 +86,36 @@ class Membership(NamedTuple):
 
 
 Plates = Mapping[Hashable, Membership]
+
+
+class Context(NamedTuple):
+    """What is around a model's equation."""
+
+    plates: Plates
+    times: tuple[Axis, ...] = ()
+    member: Lineage = CONSTANT
+    """The plates and trajectories around, which every key varies over."""
+    elements: Membership | None = None
+    """The plate or the lanes around that hold the elements of segments."""
+
+    def inside(self, name: Hashable, plate: Membership) -> "Context":
+        plates = {**self.plates, name: plate}
+        for segments in plate.axis.above[:1]:
+            plates[segments.name] = plates[segments.name]._replace(member=plate.member)
+        elements = plate if plate.axis.above else self.elements
+        return Context(plates, self.times, join([self.member, plate.member]), elements)
+
+    def lifted(self, lineage: Lineage) -> Lineage:
+        """The lineage of a segment's value at each of its elements."""
+        if self.elements is None or lineage.axes.isdisjoint(self.elements.axis.above):
+            return lineage
+        return join([lineage, self.elements.member])
+
+    def level(self, inputs: list[Lineage], outputs: list[Lineage]) -> list[Lineage]:
+        """An equation that reads any element runs for each, so all its outputs are elements'."""
+        if self.elements and any(self.elements.axis in x.axes for x in inputs + outputs):
+            return [*map(self.lifted, outputs)]
+        return outputs
 
 
 def read(lineages: Mapping[Any, Lineage], atoms: Iterable[Atom]) -> list[Lineage]:

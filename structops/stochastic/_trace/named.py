@@ -1,5 +1,6 @@
 """Arrays whose leading axes are a model's named ones."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,6 +70,14 @@ class Named(NamedTuple):
         rest = tuple(other for other in axes if other is not axis)
         return Named(jnp.moveaxis(array, axes.index(axis), len(rest)), rest)
 
+    def bind_each(self, axes: Iterable[Axis]) -> "Named":
+        """Name the first axes that the model sees."""
+        return functools.reduce(Named.bind, axes, self)
+
+    def release_each(self, axes: Sequence[Axis]) -> "Named":
+        """Make these axes the first that the model sees."""
+        return functools.reduce(Named.release, reversed(axes), self)
+
     def in_front(self, axis: Axis) -> "Named":
         """The value with `axis` before all the others and without its name, as `lax.scan` needs."""
         array, axes = self.spread([axis])
@@ -106,6 +115,10 @@ class Named(NamedTuple):
         pick = lambda x, i: (jax.lax.dynamic_index_in_dim(x, i, keepdims=False),)
         return call_mapped(pick, [Named(array, axes), index], both, [both])[0]
 
+    def first(self, axes: Iterable[Axis]) -> "Named":
+        """The value at index 0 of each of these axes."""
+        return self.reduce(_first, axes)
+
     def where(self, condition: "Named", other: Any) -> "Named":
         """The value where a scalar `condition` holds, and the number `other` elsewhere."""
         axes = ordered([*self.axes, *condition.axes])
@@ -135,8 +148,45 @@ def mesh_of(sharding: Any) -> Any:
     return sharding.mesh if current.empty else current
 
 
-def map_named(fn: Callable[[Named], Named], tree: Any) -> Any:
-    return jax.tree.map(fn, tree, is_leaf=lambda x: isinstance(x, Named))
+def _first(array: Array, axis: tuple[int, ...]) -> Array:
+    return array[tuple(0 if i in axis else slice(None) for i in range(array.ndim))]
+
+
+def _is_named(x: Any) -> bool:
+    return isinstance(x, Named)
+
+
+def map_named(fn: Callable[..., Any], *trees: Any) -> Any:
+    return jax.tree.map(fn, *trees, is_leaf=_is_named)
+
+
+def axes_of(tree: Any) -> Axes:
+    return ordered(axis for x in jax.tree.leaves(tree, _is_named) for axis in x.axes)
+
+
+def select(condition: Named, x: Named, other: Named) -> Named:
+    """`x` where a scalar `condition` holds, and `other` elsewhere."""
+    axes = axes_of([condition, x, other])
+    mask = jnp.expand_dims(condition.aligned(axes), range(-len(x.shape), 0))
+    return Named(jnp.where(mask, x.aligned(axes), other.aligned(axes)), axes)
+
+
+class Stepped:
+    """A pytree of `Named`, with those that vary over `time` as the `xs` of a `lax.scan`."""
+
+    def __init__(self, tree: Any, time: Axis) -> None:
+        self._leaves, self._structure = jax.tree.flatten(tree, _is_named)
+        self.xs = [x.placed().in_front(time) if time in x.axes else None for x in self._leaves]
+
+    def at(self, rows: list[Named | None]) -> Any:
+        """The pytree at one step, given that step's part of `xs`."""
+        return self._structure.unflatten(x or y for x, y in zip(rows, self._leaves, strict=True))
+
+
+def call_named(fn: Callable[..., Array], *trees: Any) -> Named:
+    """`fn` of the arrays that the model sees, for each index of all their axes."""
+    (leaves, structure), axes = jax.tree.flatten(trees, _is_named), axes_of(trees)
+    return call_mapped(lambda *x: (fn(*structure.unflatten(x)),), leaves, axes, [axes])[0]
 
 
 def call_mapped(

@@ -26,7 +26,7 @@ _SAFE_NORMS = os.path.join("optax", "_src", "numerics.py")
 _SAMPLERS = ("sample", "_unchecked_sample", "_invert_cdf", "_categorical")
 _DENSITIES = tuple(
     os.path.join(_PACKAGE, "stochastic", *path.split("/"))
-    for path in ("_checks", "_distributions", "_trace/factors", "_trace/elimination")
+    for path in ("_checks", "_distributions", "_trace/summing")
 )
 
 

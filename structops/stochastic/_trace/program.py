@@ -15,6 +15,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 Atom = Var | Literal
 RETURNED = "(returned)"
 """The name of the cost that a model returns."""
+UNNAMED = "(elements "
+"""How the name of a plate starts, if it does the arithmetic on a segment."""
 
 
 class Kind(enum.Enum):
@@ -34,6 +36,13 @@ class Axis:
     """Whether it runs over every outcome of a site, so that it can be summed out."""
     mesh_axes: Any = None
     """The Explicit axes of a mesh along which a plate's members are divided."""
+    above: tuple["Axis", ...] = ()
+    """If it holds the elements of segments, the axes that it takes the place of in a value.
+
+    The first is the segments'. A scan whose lanes start segments at different steps has a second,
+    of two phases: a later step of a segment, and its first. What the carry alone decides is then
+    computed twice, and not for each lane.
+    """
 
     @property
     def holds_samples(self) -> bool:
@@ -43,6 +52,11 @@ class Axis:
 def ordered(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     """The distinct axes in the order that the model made them, which is their order in memory."""
     return tuple(sorted(set(axes), key=lambda axis: axis.order))
+
+
+def innermost(axes: frozenset[Axis]) -> frozenset[Axis]:
+    """These axes, without those that the axis of some elements takes the place of."""
+    return axes.difference(*(axis.above for axis in axes if axis.above))
 
 
 class Call(NamedTuple):
@@ -131,10 +145,18 @@ class Gather:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Locate:
+    """The inputs are the arrays of the `Places` of the plate or scan that follows."""
+
+    axis: Axis
+    join: Callable[[Sequence[Any]], Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Plate:
     """The inputs are the closure, the mapped arrays and, if `masked`, the mask.
 
-    If it `defers_scale`, the first mapped array is what multiplies each member's result once its
+    If it `defers_scale`, the last of the closure is what multiplies each member's result once its
     sites are summed out. Otherwise the costs inside are already scaled.
     """
 
@@ -144,6 +166,8 @@ class Plate:
     masked: bool
     total: Any
     defers_scale: bool
+    whole: tuple[bool, ...] | None = None
+    """Over segments, which outputs have a row for each slot of the batch, and are not stacked."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -157,9 +181,11 @@ class Scan:
     num_carry: int
     beam: Site | None
     """Without replacement, one site that stands for whole trajectories, which are its outcomes."""
+    lanes: Axis | None = None
+    """Along segments, the second axis of the outputs and of the arrays, which end with the mask."""
 
 
-Node = Site | Cost | Report | Noise | Gather | Plate | Scan
+Node = Site | Cost | Report | Noise | Gather | Locate | Plate | Scan
 
 
 def nodes_of(body: Body) -> list[Node]:

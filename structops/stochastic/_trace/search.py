@@ -6,7 +6,7 @@ and no later draw adds to its variance.
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,7 +16,7 @@ from jaxtyping import Array
 from structops._core.arrays import promoted
 from structops.stochastic._estimators.beams import beam_search, unordered_weights
 from structops.stochastic._trace.analysis import Analysis
-from structops.stochastic._trace.named import Named, call_mapped
+from structops.stochastic._trace.named import Named, call_mapped, select
 from structops.stochastic._trace.program import Axis, Body, Site, nodes_of
 from structops.stochastic._trace.tracing import compiled_once
 
@@ -95,11 +95,17 @@ def weights(beam: Beam) -> Named:
     return call_mapped(weigh, inputs, axes, [axes])[0].bind(beam.axis)
 
 
-def trace_back(ys: list[Named], origins: Named, axis: Axis) -> list[Named]:
-    """The outputs of each step, for the trajectories that reached the end. Time comes first."""
+def trace_back(ys: list[Named], origins: Named, axis: Axis, last: Named | None) -> list[Named]:
+    """The outputs of each step, for the trajectories that reached the end. Time comes first.
 
-    def step(places: Named, now: tuple[list[Named], Named]) -> tuple[Named, list[Named]]:
+    In lanes of segments, an end is wherever `last` is true.
+    """
+
+    def step(places: Named, now: tuple[list[Named], Named, Any]) -> tuple[Named, list[Named]]:
+        places = places if last is None else select(now[2], ends, places)
         return now[1].take(axis, places), [y.take(axis, places) for y in now[0]]
 
-    places = Named(jnp.arange(axis.size, dtype=jnp.int32), (axis,)).spread(origins.axes)
-    return compiled_once(jax.lax.scan, step, places, (ys, origins), reverse=True)[1] if ys else []
+    ends = Named(jnp.arange(axis.size, dtype=jnp.int32), (axis,)).spread(origins.axes)
+    return (
+        compiled_once(jax.lax.scan, step, ends, (ys, origins, last), reverse=True)[1] if ys else []
+    )

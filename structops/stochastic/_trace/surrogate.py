@@ -24,9 +24,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from structops._core.arrays import usual_promotion
-from structops.stochastic._trace.analysis import Analysis, CouplingError, Credit, analyse
-from structops.stochastic._trace.elimination import marginal_weights
+from structops.stochastic._trace.analysis import Analysis, analyse
 from structops.stochastic._trace.evaluation import Evaluation
+from structops.stochastic._trace.lineage import Credit
 from structops.stochastic._trace.named import FEWEST_TO_STACK, Axes, Named, Task, call_each
 from structops.stochastic._trace.program import (
     RETURNED,
@@ -38,6 +38,9 @@ from structops.stochastic._trace.program import (
     Site,
     ordered,
 )
+from structops.stochastic._trace.refusals import CouplingError, check_budget
+from structops.stochastic._trace.segments.places import as_result, places_among
+from structops.stochastic._trace.summing.elimination import marginal_weights
 
 # Up to this many combinations of enumerated sites, listing them all is as quick as summing them out
 # in turn. It also keeps a cost from ever seeing a combination that can't happen.
@@ -62,7 +65,7 @@ def plan(body: Body, budget: int, reports: bool) -> tuple[Analysis, Analysis]:
                 return analyse(body, budget, eliminates=True), direct
     direct.budget = budget
     for lineage in [*direct.lineages.values(), *direct.parents.values()]:
-        direct.check_budget(lineage.axes)
+        check_budget(lineage.axes, budget)
     return direct, direct
 
 
@@ -100,7 +103,7 @@ class Surrogate:
         self._gathered: dict[Site, set[Axis]] = {}
         for node, credits in self._terms.items():
             if isinstance(node, Cost) and node.credited and not node.control_of:
-                for site, _, across, _ in credits:
+                for site, _, across, *_ in credits:
                     if site.has_control:
                         self._gathered.setdefault(site, set()).update(_draws(across))
         self._costs = self._totals([node for node in self._terms if isinstance(node, Cost)])
@@ -132,7 +135,8 @@ class Surrogate:
                 )
             weights, span = self._weights({node: credits})[node], self._analysis.span(node)
             values = self._evaluation.masked(node, self._records[node])
-            found[node.name] = node.join([_mean(x.spread(span), weights) for x in values])
+            means = [_mean(x.spread(span), weights) for x in values]
+            found[node.name] = node.join([as_result(x, self._records) for x in means])
         return jax.lax.stop_gradient(found)
 
     def _totals(self, costs: list[Cost]) -> dict[Cost, Float[Array, ""]]:
@@ -183,13 +187,15 @@ class Surrogate:
                 weights.append(self._records[site].where(is_real, 0))
             else:
                 groups.setdefault(self._baseline(node, credit), []).append(credit)
+        if places := places_among(self._analysis.span(node), self._records):
+            weights = [*map(places.lift, weights)]
         return weights, {baseline: tuple(group) for baseline, group in groups.items()}
 
     def _product(self, credits: tuple[Credit, ...]) -> Named:
         """Costs along a chain share most of their ancestors, so products are kept by prefix."""
         products = self._products
         known = next((n for n in range(len(credits), 0, -1) if credits[:n] in products), 0)
-        weights = [_weight(credit, self._records[credit.site]) for credit in credits[known:]]
+        weights = [_weight(credit, self._records) for credit in credits[known:]]
         running = _running_products([products[credits[:known]], *weights] if known else weights)
         products.update((credits[:n], x) for n, x in enumerate(running, known or 1))
         return products[credits]
@@ -231,12 +237,13 @@ def _draws(axes: Any) -> Axes:
     return ordered(axis for axis in axes if axis.kind is Kind.DRAWS)
 
 
-def _mean(value: Named, weights: list[Named]) -> Array:
+def _mean(value: Named, weights: list[Named]) -> Named:
     """The weighted mean over the sample axes, which keeps the plates and scans."""
     axes, event = value.axes, range(-len(value.shape), 0)
     arrays = [jnp.expand_dims(weight.aligned(axes), event) for weight in weights]
     samples = tuple(i for i, axis in enumerate(axes) if axis.holds_samples)
-    return _weighted_sum((value.array, arrays), math.prod(a.size for a in _draws(axes)), samples)
+    mean = _weighted_sum((value.array, arrays), math.prod(a.size for a in _draws(axes)), samples)
+    return Named(mean, tuple(axis for axis in axes if not axis.holds_samples))
 
 
 @jax.jit
@@ -250,10 +257,19 @@ def _vimco(terms: Float[Array, "... n+1"], ratios: Float[Array, "... n"]) -> Flo
     return terms[..., 0] * earlier[..., -1] * ratios[..., -1] - (terms[..., 1:] * change).sum(-1)
 
 
-def _weight(credit: Credit, weights: Named) -> Named:
+def _weight(credit: Credit, records: Mapping[Any, Any]) -> Named:
     """The joint weight of a set of draws."""
-    array, axes = weights.product(credit.across)
-    return Named(array if credit.past is None else _before(array, axes.index(credit.past)), axes)
+    weights, across, first = records[credit.site], credit.across, None
+    if places := places_among(weights.axes, records):
+        if not across.isdisjoint([places.axis, places.time]):
+            weights = places.product(weights)
+        elif places.lanes and credit.past is places.time:
+            first = places.lanes.first
+    array, axes = weights.product(across)
+    if credit.past is not None:
+        array = _before(array, axes.index(credit.past), first and first.aligned(axes))
+    weights = Named(array, axes)
+    return records[credit.elements, "places"].lift(weights) if credit.elements else weights
 
 
 def _running_products(weights: list[Named]) -> list[Named]:
@@ -272,12 +288,15 @@ def _running_products(weights: list[Named]) -> list[Named]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _before(ratios: Array, axis: int) -> Array:
-    """The product of the earlier entries along `axis`."""
-    ratios = jnp.moveaxis(ratios, axis, 0)
-    start = jnp.ones_like(ratios.sum(0))
-    _, products = jax.lax.scan(lambda product, ratio: (product * ratio, product), start, ratios)
-    return jnp.moveaxis(products, 0, axis)
+def _before(ratios: Array, axis: int, first: Array | None = None) -> Array:
+    """The product of the earlier entries along `axis`, back to the last where `first` is true."""
+
+    def step(product: Array, now: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        product = product if now[1] is None else jnp.where(now[1], 1, product)
+        return product * now[0], product
+
+    xs = jax.tree.map(lambda x: jnp.moveaxis(x, axis, 0), (ratios, first))
+    return jnp.moveaxis(jax.lax.scan(step, jnp.ones_like(xs[0].sum(0)), xs)[1], 0, axis)
 
 
 def _leave_one_out(product: Named, axis: Axis, strength: int) -> Named:

@@ -99,6 +99,8 @@ class Scope:
     """False in a member that any plate around has masked."""
     masked: tuple[Axis, ...] = ()
     """The plates around that have a mask."""
+    elements: Axis | None = None
+    """The plate or the lanes around that hold the elements of segments."""
     is_divided: bool = False
     """Whether a plate around is divided among devices."""
     beam: Axis | None = None

@@ -18,26 +18,32 @@ from jaxtyping import Array, Bool, Float
 
 from structops._core.arrays import usual_promotion
 from structops._core.errors import any_over_vmap
-from structops.stochastic._trace import factors as algebra
-from structops.stochastic._trace.analysis import Analysis, BudgetError, Credit
-from structops.stochastic._trace.factors import Factor, SumOut
-from structops.stochastic._trace.named import Named, map_named
+from structops.stochastic._trace.analysis import Analysis
+from structops.stochastic._trace.lineage import Credit
+from structops.stochastic._trace.named import Named, Stepped, axes_of, map_named, select
 from structops.stochastic._trace.program import (
     Axis,
     Body,
     Cost,
     Kind,
+    Locate,
     Plate,
     Report,
     Scan,
     Site,
+    innermost,
     nodes_of,
     nodes_within,
 )
+from structops.stochastic._trace.refusals import BudgetError, check_budget
+from structops.stochastic._trace.segments.places import Places
+from structops.stochastic._trace.summing import factors as algebra
+from structops.stochastic._trace.summing.factors import Factor, SumOut
 from structops.stochastic._trace.tracing import compiled_once
 
 Tables = Mapping[Any, Any]
 """The factors of some sites and costs, and the records of the plates' masks and scales."""
+_RECORDS = ("live", "scale", "places")
 
 
 def tables_of(sites: Iterable[Site], records: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -154,7 +160,7 @@ class Elimination:
         sizes = {axis: size(axis) for axis in axes}
         while sizes:
             axis = min(sizes, key=sizes.__getitem__)
-            self.analysis.check_budget(joint(axis))
+            check_budget(joint(axis), self.analysis.budget)
             used = users.pop(axis)
             result, new = self.sum_out(axis, [pool.pop(i) for i in sorted(used)]), len(scopes)
             listed = [other for other in result.axes if other.listed]
@@ -169,13 +175,14 @@ class Elimination:
 
     def _plate(self, plate: Plate, tables: Tables) -> list[Factor]:
         axis, results = plate.axis, []
-        live, scale = tables.get((axis, "live")), tables.get((axis, "scale"))
+        live, scale, places = (tables.get((axis, what)) for what in _RECORDS)
         for factor in self._run(plate.body, tables, []):
             logs, zeros = factor.logs, factor.zeros
-            if live is not None:
+            if live is not None and places is None:
                 logs, zeros = logs.where(live, 0), zeros and zeros.where(live, 1)
+            factor = _multiply_along(Factor(logs, zeros), axis, places)
             if scale is not None:
-                logs, zeros = Factor(logs, zeros).as_logs().times(scale), None
+                factor = Factor(logs := factor.as_logs().times(scale))
                 if shared := [other.name for other in logs.axes if other.listed]:
                     raise ValueError(
                         f"Plate {axis.name!r} has a `total`, but its members share the sites "
@@ -183,14 +190,15 @@ class Elimination:
                         "bias the result. Pass all the members, or sample those sites in an "
                         "`st.expectation` around."
                     )
-            results.append(_multiply_along(Factor(logs, zeros), axis))
+            results.append(factor)
         return results
 
     def _scan(self, scan: Scan, tables: Tables, factors: list[Factor]) -> list[Factor]:
         """The factors after the scan's sites are summed out. Some may read its last carry."""
         time, nodes = scan.time, list(nodes_within(scan.body))
-        plates = [node.axis for node in nodes if isinstance(node, Plate)]
-        keys = [*nodes, *((axis, what) for axis in plates for what in ("live", "scale"))]
+        places: Places | None = tables.get((scan.lanes, "places"))
+        plates = [node.axis for node in nodes if isinstance(node, Plate | Locate)]
+        keys = [*nodes, *((axis, what) for axis in plates for what in _RECORDS)]
         inside = {key: tables[key] for key in keys if key in tables}
         own = [factor for node in nodes for factor in inside.get(node, [])]
         previous = self.analysis.links[scan].previous
@@ -199,47 +207,60 @@ class Elimination:
         read = {axis for factor in own for axis in factor.axes} | first
         after = {axis for factor in factors for axis in factor.axes}
         previous = {a: p for a, p in previous.items() if a in after or p in read}
-        last = [factor for factor in factors if not previous.keys().isdisjoint(factor.axes)]
+        last, others = _split(factors, previous)
         if not previous:
             steps = self._run(scan.body, tables, [])
-            return factors + [_multiply_along(factor, time) for factor in steps]
+            return factors + [_multiply_along(factor, time, places) for factor in steps]
 
         # The message is the sum over all later steps, for each value of the carry.
         local = {time, *plates, *(node.axis for node in nodes if isinstance(node, Site))}
         local.update(a for s in scans for a in (s.time, *self.analysis.links[s].previous.values()))
+        local.update(phases for axis in plates for phases in axis.above[1:])
         masks = [x for key, x in inside.items() if isinstance(key, tuple)]
-        axes = {axis for x in [*own, *last, *masks] for axis in x.axes}.union(first) - local
-        axes.update(previous.values())
-        self.analysis.check_budget(axes)
+        axes = innermost(frozenset(axes_of([own, last, masks, places and places.live])) - local)
+        axes = axes.union(first - local, previous.values())
+        check_budget(axes, self.analysis.budget)
         dtype = jnp.result_type(*(factor.logs.array for factor in [*own, *last]))
         has_zeros = any(factor.zeros is not None for factor in [*own, *last])
         inner, now = dataclasses.replace(self, in_scan=True), {p: a for a, p in previous.items()}
 
-        def message(factors: Sequence[Factor]) -> Factor:
+        def message(factors: Sequence[Factor], axes: Iterable[Axis] = axes) -> Factor:
             whole = algebra.product(factors or [Factor(Named(jnp.zeros((), dtype)))])
             full = lambda x: Named(jnp.asarray(x.array, dtype), x.axes).spread(axes).placed()
             return Factor(full(whole.logs), full(whole.zeros or Named(1)) if has_zeros else None)
 
-        def step(later: Factor, values: list[Any]) -> tuple[Factor, list[Factor]]:
+        def step(later: Factor, rows: list[Any]) -> tuple[Factor, Any]:
+            values, again, here = stepped.at(rows)
+            if here is not None:
+                later = map_named(functools.partial(select, here.lanes.last), again, later)
             tables = dict(zip(inside, values, strict=True))
             factors = inner._run(scan.body, tables, [_renamed(later, now)])
             carried, apart = _split(factors, now)
+            carried = carried if here is None else map_named(here.lift, carried)
             result, shift = algebra.normalised(message(carried), list(now))
-            return result, [shift, *apart]
+            return result, ([shift, *apart], here and result)
 
-        end = message([_renamed(factor, previous) for factor in last])
-        steps = map_named(lambda x: x.in_front(time), list(inside.values()))
-        # In log space a step has a number for each pair of states, too many to keep for all steps.
-        again = (
-            step
-            if self.sum_out is algebra.sum_by_product
-            else jax.checkpoint(step, prevent_cse=False)
+        end = message([_renamed(factor, previous) for factor in last], ())
+        stepped = Stepped(
+            ([*inside.values()], places and map_named(places.lift, end), places), time
         )
-        start, apart = compiled_once(jax.lax.scan, again, end, steps, reverse=True)
+        # In log space a step has a number for each pair of states, too many to keep for all steps.
+        is_quick = self.sum_out is algebra.sum_by_product
+        again = step if is_quick else jax.checkpoint(step, prevent_cse=False)
+        start, outputs = compiled_once(
+            jax.lax.scan,
+            again,
+            message([] if places else [end]),
+            stepped.xs,
+            time.size,
+            reverse=True,
+        )
+        apart, messages = map_named(lambda x: x.bind(time, 0), outputs)
+        if places is not None:
+            start = map_named(functools.partial(places.at_ends, start=True), messages, end)
         for before in now:
             start = _at_start(start, before, self._starts(scan, tables).get(before))
-        apart = [_multiply_along(f, time) for f in map_named(lambda x: x.bind(time, 0), apart)]
-        return [*_split(factors, previous)[1], start, *apart]
+        return [*others, start, *(_multiply_along(factor, time, places) for factor in apart)]
 
     def _starts(self, scan: Scan, tables: Tables) -> dict[Axis, Axis]:
         """The axes of `init` that stand for earlier draws of the sites in `tables`."""
@@ -258,7 +279,9 @@ def _renamed(factor: Factor, names: Mapping[Axis, Axis]) -> Factor:
     return Factor(factor.logs.rename(names), factor.zeros and factor.zeros.rename(names))
 
 
-def _multiply_along(factor: Factor, axis: Axis) -> Factor:
+def _multiply_along(factor: Factor, axis: Axis, places: Places | None) -> Factor:
+    if places is not None:
+        return Factor(places.sum(factor.logs), factor.zeros and places.product(factor.zeros))
     zeros = factor.zeros and factor.zeros.spread([axis]).product([axis])
     return Factor(factor.logs.spread([axis]).reduce(jnp.sum, [axis]), zeros)
 

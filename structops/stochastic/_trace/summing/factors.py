@@ -24,6 +24,8 @@ class Factor(eqx.Module):
     zeros: Named | None = None
     site: Axis | None = eqx.field(static=True, default=None)
     """The axis of the site whose probabilities these are, if they are nothing more."""
+    is_noise: bool = eqx.field(static=True, default=False)
+    """Whether it is only for `draw_of` to draw a site by."""
 
     @property
     def axes(self) -> Axes:
@@ -107,6 +109,23 @@ def best_of(axis: Axis, factors: Sequence[Factor]) -> Factor:
     position = axes.index(axis)
     best = jnp.take_along_axis(logs, logs.argmax(position, keepdims=True), position)
     return Factor(Named(best.squeeze(position), axes[:position] + axes[position + 1 :]))
+
+
+def draw_of(axis: Axis, factors: Sequence[Factor]) -> Factor:
+    """The sum over `axis`, whose derivative marks one outcome, drawn in proportion to its term.
+
+    One of the factors is not a term, but Gumbel noise. That serves for all outcomes of the other
+    sites, since just one of those is marked, and by other noise.
+    """
+    (noise,) = (factor.logs for factor in factors if factor.is_noise)
+    terms = [factor for factor in factors if not factor.is_noise]
+    logs, axes = product(terms).logs.spread(noise.axes)
+    position, fixed = axes.index(axis), jax.lax.stop_gradient(logs)
+    scores = fixed - largest(fixed, position) + noise.aligned(axes)
+    drawn = jnp.take_along_axis(logs, scores.argmax(position, keepdims=True), position)
+    mark = jnp.where(jnp.isfinite(drawn), drawn - jax.lax.stop_gradient(drawn), 0)
+    total = _log_sum(fixed, None, position)[0] + mark.squeeze(position)
+    return Factor(Named(total, axes[:position] + axes[position + 1 :]))
 
 
 def normalised(factor: Factor, axes: Sequence[Axis]) -> tuple[Factor, Factor]:

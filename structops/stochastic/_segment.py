@@ -1,0 +1,205 @@
+"""The handle on its segment that a member of a plate over segments is given."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Int, PyTree
+
+from structops._core.arrays import is_traced, usual_promotion
+from structops._core.meshes import replicated
+from structops.ragged import Nested, Ragged
+from structops.ragged._checks import cast, where_else
+from structops.ragged._layout import gather, rows
+from structops.stochastic._trace.program import UNNAMED, Axis, Locate
+from structops.stochastic._trace.segments.places import Places
+from structops.stochastic._trace.tracing import Layout, Scope, current_scope
+
+_REDUCTIONS = {
+    *("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "logsumexp"),
+    "quantile",
+}
+_TRANSFORMS = {"softmax", "log_softmax", "cumsum", "shift", "sort"}
+
+
+def _binary(op: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    apply = (lambda a, b: op(b, a)) if reflected else op
+
+    def method(self: "Segment", other: Any) -> Any:
+        if isinstance(other, Segment):
+            return self.map(apply, other)
+        return self.map(lambda x: apply(x, other))
+
+    return method
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Segment:
+    """One segment of a `Ragged`. It has the arithmetic of one, and `map`, `astype` and `positions`.
+
+    It holds the whole batch. Work on that is done once, and each member reads its own part.
+    """
+
+    length: Int[Array, ""]
+    """The number of elements."""
+    _whole: Ragged
+    _source: Ragged
+    """The plate's argument, whose layout is known outside the plate."""
+    _live: Bool[Array, "segments"]
+    _axis: Axis
+    _plate: Callable[..., Any]
+
+    @classmethod
+    def of(cls, r: Ragged, live: Any, axis: Axis, length: Array, plate: Any) -> "Segment":
+        segment = cls(length, replicated(r), r, live, axis, plate)
+        return segment._around(segment._values(1))
+
+    @property
+    def dtype(self) -> Any:
+        """The type of the elements."""
+        return self._whole.dtype
+
+    @property
+    def positions(self) -> "Segment":
+        """Each element's index."""
+        return self._around(self._whole._positions)
+
+    def map(self, fn: Callable[..., PyTree], *others: "Segment") -> PyTree:
+        """Apply `fn` to each element, and to the same element of each of `others`."""
+        name = f"{UNNAMED}{current_scope('plate').names.num_axes})"
+        return self._plate(name, fn)(self, *others)
+
+    def astype(self, dtype: DTypeLike) -> "Segment":
+        """The segment with each element converted to `dtype`."""
+        return self._around(self._whole.values.astype(dtype))
+
+    def _around(self, values: Array) -> "Segment":
+        return dataclasses.replace(self, _whole=self._whole._replace(values=values))
+
+    def _slot_mask(self) -> Bool[Array, "capacity"]:
+        return self._whole.slot_mask & gather(self._live, self._whole.segment_ids)
+
+    def _values(self, fill: int = 0) -> Array:
+        """The values of the batch, with `fill` in the slots of no live segment."""
+        values = jnp.asarray(self._whole.values)
+        return jnp.where(rows(self._slot_mask(), values), values, cast(fill, values.dtype))
+
+    def _own(self, per_segment: Array) -> Array:
+        return gather(per_segment, jax.lax.axis_index(self._axis.name))
+
+    def _returned_from(self, plate: Axis) -> Ragged:
+        if plate is not self._axis:
+            raise TypeError(
+                f"Plate {plate.name!r} returns a segment of plate {self._axis.name!r}, which can't "
+                "be stacked. Return a reduction of it, such as `so.ragged.sum`."
+            )
+        return self._source
+
+    def _apply_to_segment(self, fn: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """A function of `structops.ragged`, whose entry points call this."""
+        name, empty = fn.__name__, options.pop("empty", None)
+        if name not in _REDUCTIONS | _TRANSFORMS:
+            raise TypeError(
+                f"`so.ragged.{name}` needs a whole Ragged, got one segment. Apply it outside the "
+                f"plate. A segment takes {sorted(_REDUCTIONS | _TRANSFORMS)}."
+            )
+        if is_traced(args, options):
+            raise TypeError(
+                f"On one segment, the options of `so.ragged.{name}` other than `empty` must be "
+                "Python's or NumPy's numbers, got a JAX array."
+            )
+        result = fn(self._whole, *args, **options)
+        if name in _TRANSFORMS:
+            return self._around(result.values)
+        result = self._own(result)
+        if empty is None:
+            return result
+        with usual_promotion():
+            return where_else(self.length > 0, result, empty, "empty", result.shape)
+
+    __array_ufunc__ = None
+    __hash__ = object.__hash__
+    __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
+    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
+    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
+    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
+    __floordiv__, __mod__ = _binary(operator.floordiv), _binary(operator.mod)
+    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
+    __matmul__, __xor__ = _binary(operator.matmul), _binary(operator.xor)
+    __and__ = __rand__ = _binary(operator.and_)
+    __or__ = __ror__ = _binary(operator.or_)
+    __lt__, __le__, __eq__ = _binary(operator.lt), _binary(operator.le), _binary(operator.eq)
+    __gt__, __ge__, __ne__ = _binary(operator.gt), _binary(operator.ge), _binary(operator.ne)
+
+    def __neg__(self) -> "Segment":
+        return self.map(operator.neg)
+
+    def __abs__(self) -> "Segment":
+        return self.map(abs)
+
+    def __invert__(self) -> "Segment":
+        return self.map(operator.invert)
+
+    def _is_no_array(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"Expected an array, got {self!r}.")
+
+    __array__ = __len__ = __iter__ = __getitem__ = __bool__ = _is_no_array
+
+    def __repr__(self) -> str:
+        return (
+            f"<a segment of plate {self._axis.name!r}, whose length isn't fixed: use its `length` "
+            "or `map`, an inner `st.plate` or `st.scan`, or a reduction such as `so.ragged.sum`>"
+        )
+
+
+def is_batch(x: Any) -> bool:
+    return isinstance(x, Ragged | Nested)
+
+
+def refuse_nested(x: Any, who: str) -> None:
+    if isinstance(x, Nested):
+        raise TypeError(
+            f"{who} takes one level of segments, got a Nested. Pass its `inner`, for a segment for "
+            "each sentence; or `flatten()` or `group(per_sentence)`, for one for each document."
+        )
+
+
+def one_layout(segments: Sequence[Any], who: str, scope: Scope) -> tuple[Segment, list[Array]]:
+    """The first of these segments, which must all be as long, and the values of each."""
+    if others := [type(x).__name__ for x in segments if not isinstance(x, Segment)]:
+        raise TypeError(
+            f"{who} runs over a segment's elements, so all that it maps must be segments, got "
+            f"{others}. Close over what the elements share, and give any other values to the "
+            "plate around as a Ragged."
+        )
+    first = segments[0]
+    if first._axis not in scope.masked or any(x._axis is not first._axis for x in segments):
+        raise ValueError(
+            f"{who} must be given the segments of one plate, and be inside that plate."
+        )
+    if scope.elements is not None:
+        raise ValueError(
+            f"{who} runs over a segment's elements, so it can't be inside "
+            f"{scope.elements.name!r}, which does too. Compute what the elements need beforehand."
+        )
+    if scope.beam is not None and scope.beam.order > first._axis.order:
+        raise ValueError(
+            f"{who} runs over a segment's elements, so it can't be inside scan "
+            f"{scope.beam.name!r}, which samples without replacement."
+        )
+    failed: Any = False
+    for x in segments[1:]:
+        if x._source is not first._source:
+            failed |= first._whole._mismatch(x._whole, f"The segments of {who[0].lower()}{who[1:]}")
+    values = [x._whole.values for x in segments]
+    return first, values if failed is False else first._whole._spoil(values, failed)
+
+
+def locate(scope: Scope, places: Places, axis: Axis, time: Axis | None = None) -> None:
+    layout = Layout(lambda _: True)
+    arrays = layout.split(dataclasses.replace(places, axis=axis, time=time))
+    scope.emit(Locate(axis, layout.join), arrays, [])

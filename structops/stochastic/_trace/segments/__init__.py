@@ -1,0 +1,1 @@
+"""Plates and scans over the elements of segments, with nothing padded."""

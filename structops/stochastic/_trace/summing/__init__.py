@@ -1,0 +1,1 @@
+"""Summing out, maximising over and drawing listed sites, one at a time."""
