@@ -58,8 +58,9 @@ class Members:
         self.arrays = [self._rows(self._leaves[i], axes[i]) for i in self._mapped]
         self.live = self._checked(size, mask)
         if over_segments:
-            real = [jnp.asarray(r.segment_mask) for r in mapped if isinstance(r, Ragged)]
-            masks = replicated(real + ([] if self.live is None else [self.live]))
+            real = {id(r.segment_mask): r.segment_mask for r in mapped if isinstance(r, Ragged)}
+            masks = replicated([*real.values(), *([] if self.live is None else [self.live])])
+            self._is_masked = len(masks) > 1
             self.arrays, self.live = replicated(self.arrays), jnp.stack(masks).all(0)
         elif self._ragged is not None:
             used = self._ragged.slot_mask
@@ -157,7 +158,8 @@ class Members:
 
     def places(self) -> Places:
         assert self.segment is not None and self.live is not None
-        return of_plate(self.segment._whole, self.live, self._counts() > 0)
+        is_plain = self.size > 0 and not self._is_masked and self.segment._mask is None
+        return of_plate(self.segment._whole, self.live, self._counts() > 0, is_plain)
 
     def count(self) -> Any:
         """The number of live members, or 1 if none, weakly typed so that it widens no cost."""
@@ -173,7 +175,7 @@ class Members:
         leaves = list(self._leaves)
         for i, x in zip(self._mapped, arrays, strict=False):
             if self._over_segments and isinstance(r := leaves[i], Ragged):
-                x = Segment.of(r, self.live, axis, x, plate)
+                x = Segment.of(r, self.live if self._is_masked else None, axis, x, plate)
             leaves[i] = x
         return jax.tree.unflatten(self._structure, leaves)
 

@@ -109,7 +109,7 @@ def plate(
 
         def one(*arrays: Array) -> list[Any]:
             if live is not None:
-                inner.live = arrays[-1] if scope.live is None else scope.live & arrays[-1]
+                inner.live = scope.live_inside(arrays[-1], axis)
             args, kwargs = members.arguments(arrays[len(deferred) :], axis, plate)
             results = outputs.split(fn(*args, **kwargs))
             layouts[:] = [x._returned_from(axis) if is_segment(x) else None for x in results]

@@ -98,7 +98,7 @@ def scan(
     def one(inner: Scope, *arrays: Array) -> list[Any]:
         state, x = arrays[: len(carry)], arrays[len(carry) :]
         if lanes is not None:
-            inner.live, x = x[-1] if scope.live is None else scope.live & x[-1], x[:-1]
+            inner.live, x = scope.live_inside(x[-1], lanes), x[:-1]
         result = step(jax.tree.unflatten(structure, state), jax.tree.unflatten(row_structure, x))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"`step` of scan {name!r} must return `(carry, y)`, got {result!r}.")

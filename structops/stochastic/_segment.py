@@ -49,14 +49,19 @@ class Segment:
     _whole: Ragged
     _source: Ragged
     """The plate's argument, whose layout is known outside the plate."""
-    _live: Bool[Array, "segments"]
+    _mask: Bool[Array, "segments"] | None
+    """The live segments, if any other may have elements."""
     _axis: Axis
     _plate: Callable[..., Any]
 
     @classmethod
-    def of(cls, r: Ragged, live: Any, axis: Axis, length: Array, plate: Any) -> "Segment":
-        segment = cls(length, replicated(r), r, live, axis, plate)
-        return segment._around(segment._values(1))
+    def of(cls, r: Ragged, mask: Any, axis: Axis, length: Array, plate: Any) -> "Segment":
+        segment = cls(length, replicated(r), r, mask, axis, plate)
+        return segment if mask is None else segment._around(segment._values(1))
+
+    @property
+    def _live(self) -> Bool[Array, "segments"]:
+        return jnp.asarray(self._whole.segment_mask) if self._mask is None else self._mask
 
     @property
     def dtype(self) -> Any:
@@ -75,13 +80,14 @@ class Segment:
 
     def astype(self, dtype: DTypeLike) -> "Segment":
         """The segment with each element converted to `dtype`."""
-        return self._around(self._whole.values.astype(dtype))
+        return self._around(self._values().astype(dtype))
 
     def _around(self, values: Array) -> "Segment":
         return dataclasses.replace(self, _whole=self._whole._replace(values=values))
 
     def _slot_mask(self) -> Bool[Array, "capacity"]:
-        return self._whole.slot_mask & gather(self._live, self._whole.segment_ids)
+        used = self._whole.slot_mask
+        return used if self._mask is None else used & gather(self._mask, self._whole.segment_ids)
 
     def _values(self, fill: int = 0) -> Array:
         """The values of the batch, with `fill` in the slots of no live segment."""
@@ -195,7 +201,7 @@ def one_layout(segments: Sequence[Any], who: str, scope: Scope) -> tuple[Segment
     for x in segments[1:]:
         if x._source is not first._source:
             failed |= first._whole._mismatch(x._whole, f"The segments of {who[0].lower()}{who[1:]}")
-    values = [x._whole.values for x in segments]
+    values = [jnp.asarray(x._whole.values) for x in segments]
     return first, values if failed is False else first._whole._spoil(values, failed)
 
 

@@ -110,7 +110,7 @@ def _listed(
                     f"{scope.budget:,}. Put independent variables in a `st.plate`."
                 )
         values, listing = list_outcomes(table)
-        if scope.live is not None and estimator is not None:
+        if scope.live is not None:
             listing = listing._replace(weights=jnp.where(scope.live, listing.weights, 0))
         has_zeros.append(table.has_zeros)
         return [*layout.split(values), *listing]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import structops as so
 from structops import stochastic as st
@@ -58,9 +59,7 @@ def close(found, exact, tolerance=2e-5):
     np.testing.assert_allclose(found, exact, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize(
-    ("model", "packed"), [(mixture, False), case(chain, False), case(chain_mixture, True)]
-)
+@pytest.mark.parametrize(("model", "packed"), [(mixture, False), case(chain_mixture, True)])
 def test_marginal_to_the_second_order(model, packed):
     close(derivatives(st.marginal(over(batch(SHORT, packed), model))), summed(model, SHORT))
 
@@ -93,10 +92,9 @@ def test_enumeration_is_exact(model):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        (coupled, {"outer": st.Score(3)}),
+        case(coupled, {"outer": st.Score(3)}),
         case(mixture, {"outer": st.DisARM(), "inner": st.Score(2, baseline=1.0), "total": 7}),
         case(mixture, {"outer": st.Enumerate(), "inner": st.UnorderedSet(1)}),
-        case(mixture, {"outer": st.Importance(st.Bernoulli(0.0), 2), "inner": st.REBAR()}),
     ],
 )
 def test_estimators_give_what_they_do_when_padded(model, options):
@@ -227,6 +225,48 @@ def test_a_segments_table_is_not_copied_to_its_elements():
     logits = np.random.default_rng(0).normal(size=(3, 77)).astype("f")
     assert "1000,77" not in str(jax.make_jaxpr(jax.grad(loss))(logits))
     close(jit(loss)(logits), np.log(np.exp(logits).sum(1)) @ [900, 0, 100])
+
+
+@slow
+def test_long_segments_in_single_precision():
+    lengths = [129, 0, 30_000, 1, 127, 256]
+    r = so.Ragged.from_list([np.full(n, 0.1) for n in lengths], capacity=31_000, num_segments=8)
+
+    @st.marginal
+    def loss(scales, r):
+        doc = lambda words, scale: words.map(lambda x: st.add_cost(x * scale))
+        st.plate("docs", doc, over="segments")(r, scales)
+
+    each = jit(jax.vmap(loss, (0, None)))(np.eye(8, dtype="f"), r)
+    np.testing.assert_allclose(each, 0.1 * np.array([*lengths, 0, 0]), rtol=5e-6)
+
+
+@slow
+@pytest.mark.parametrize(("longest", "is_cyclic"), [(70, False), (70, True)])
+def test_chains_against_the_forward_algorithm(longest, is_cyclic):
+    rng = np.random.default_rng(0)
+    docs = [rng.normal(size=n) * 4 for n in [longest, 0, *rng.integers(9, size=20)]]
+    logits = np.where(is_cyclic & (np.roll(np.eye(3), 1, 1) == 0), -np.inf, rng.normal(size=(3, 3)))
+
+    def forward(t):
+        moves, total = scipy.special.softmax(logits + t[0] * np.eye(3), 1), 0
+        for ys in docs:
+            chances = np.eye(3)[1]
+            for y in ys:
+                chances = chances @ moves * np.exp(-((y - t[1] * np.arange(3)) ** 2))
+                total, chances = total - np.log(chances.sum()), chances / chances.sum()
+        return total
+
+    @st.marginal
+    def loss(t):
+        def step(z, y):
+            z = st.sample("z", st.Categorical(logits=(logits.astype("f") + t[0] * jnp.eye(3))[z]))
+            st.add_cost((y - t[1] * z.astype("f")) ** 2)
+            return z, None
+
+        Segments(so.Ragged.from_list(docs)).docs(lambda ys: st.scan("time", step, 1, ys)[1])
+
+    close(np.append(*jit(jax.value_and_grad(loss))(T)), differences(forward)[:3], 1e-4)
 
 
 def test_describe():

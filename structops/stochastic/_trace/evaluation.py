@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -17,7 +18,7 @@ from structops.stochastic._trace.analysis import Analysis
 from structops.stochastic._trace.infinities import CONTAIN, exposed
 from structops.stochastic._trace.loops import run_scan
 from structops.stochastic._trace.masking import fill_masked, shield
-from structops.stochastic._trace.named import Axes, Named, Task, call_each, call_mapped
+from structops.stochastic._trace.named import Axes, Named, Task, call_each, call_mapped, select
 from structops.stochastic._trace.nested import bind_in_context
 from structops.stochastic._trace.program import (
     Axis,
@@ -71,6 +72,7 @@ class Evaluation:
     The weights of a beam are kept by the cost and the beam's axis.
     """
 
+    _constants: set[Var] = dataclasses.field(default_factory=set)
     _noises: dict[Site, tuple[Stages, list[Named]]] = dataclasses.field(default_factory=dict)
     _unweighed: dict[Site, Task] = dataclasses.field(default_factory=dict)
 
@@ -117,9 +119,12 @@ class Evaluation:
         return x if self.places is None else self.places.lift(x)
 
     def _bind(self, eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+        is_constant = [isinstance(x, Literal) or x in self._constants for x in eqn.invars]
+        if is_constant and all(is_constant):
+            self._constants.update(eqn.outvars)
         sources = self.analysis.lineages[eqn.outvars[0]].sources if eqn.outvars else ()
         if any(self.analysis.shows_impossible(source.site) for source in sources):
-            return CONTAIN.bind(eqn, args)
+            return CONTAIN.bind(eqn, args, self._constants)
         return bind_in_context(eqn, args)
 
     def _draw_noises(self, body: Body) -> dict[Site, tuple[Stages, list[Named]]]:
@@ -279,8 +284,12 @@ class Evaluation:
         if plate.masked:
             mask = mapped.pop()
             index = Named(jnp.arange(axis.size, dtype=jnp.int32), (axis,))
-            index, *mapped = (fill_masked(x, mask, axis) for x in [index, *mapped])
-            closed, mapped = [shield(x, mask) for x in closed], [*mapped, mask]
+            read = mask
+            if axis.above and places.is_plain:  # The first slot is live if any is.
+                mapped = [select(mask, x, jax.lax.stop_gradient(x.first([axis]))) for x in mapped]
+                read = mask.first([axis])
+            index, *mapped = (fill_masked(x, read, axis) for x in [index, *mapped])
+            closed, mapped = [shield(x, read) for x in closed], [*mapped, mask]
             inner.indices = {**inner.indices, axis.name: places.positions if axis.above else index}
             self.records[axis, "live"] = mask
         if plate.defers_scale:

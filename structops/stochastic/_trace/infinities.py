@@ -6,7 +6,7 @@ number that isn't finite, and the loss gets derivatives of NaN if it isn't finit
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -43,17 +43,39 @@ def _is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def _contained(eqn: JaxprEqn, args: Sequence[Any], _: None) -> list[Any]:
-    apply = lambda *args: bind_in_context(eqn, args)[0]
+def _contained(eqn: JaxprEqn, args: Sequence[Any], constants: Container[Any]) -> list[Any]:
+    """`constants` are the variables that the model computes from literal numbers alone."""
+    apply, name = lambda *args: bind_in_context(eqn, args)[0], eqn.primitive.name
     if not is_traced(args):
         return [apply(*args)]
-    if eqn.primitive.name in _BILINEAR:
+    if name in _BILINEAR:
         return [_product(apply, *args)]
+    if len(args) == 1:
+        return [_unary(apply, 2.0 if name == "acosh" else 0.5, *args)]
     fixed = apply(*jax.lax.stop_gradient(args))
-    finite = jnp.isfinite(fixed)
+    is_fixed = [isinstance(x, Literal) or x in constants for x in eqn.invars]
+    if name == "div" and is_fixed[1]:  # The compiler decides such a test, and drops the branches.
+        finite = jnp.abs(args[1]) > 0
+    elif name == "mul" and any(is_fixed):
+        finite = jnp.isfinite(args[is_fixed.index(True)])
+    else:
+        finite = jnp.isfinite(fixed)
     held = lambda x: jnp.where(finite, x, jax.lax.stop_gradient(x))
-    moved = apply(*(held(x) if is_traced(x) and _is_float(x) else x for x in args))
+    moves = [is_traced(x) and _is_float(x) and not c for x, c in zip(args, is_fixed, strict=True)]
+    moved = apply(*(held(x) if m else x for x, m in zip(args, moves, strict=True)))
     return [jnp.where(finite, moved, fixed)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _unary(apply: Callable[[Array], Array], smooth_at: float, x: Array) -> Array:
+    return apply(x)
+
+
+@_unary.defjvp
+def _unary_jvp(apply: Any, smooth_at: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    finite = jnp.isfinite(result := _unary(apply, smooth_at, *primals))
+    change = jax.jvp(apply, [jnp.where(finite, primals[0], smooth_at)], [*tangents])[1]
+    return result, jnp.where(finite, change, 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
+from structops._core.errors import any_over_vmap
 from structops._core.jaxprs import without_side_work
 from structops.stochastic._trace import search
 from structops.stochastic._trace.masking import fill_masked, shield
@@ -14,6 +15,9 @@ from structops.stochastic._trace.named import Named, Stepped, map_named, select
 from structops.stochastic._trace.program import Axis, Scan, Site, nodes_within
 from structops.stochastic._trace.segments.places import Places
 from structops.stochastic._trace.tracing import compiled_once
+
+# For fewer steps, guessing the carry saves less than it takes to compile.
+_FEWEST_TO_GUESS = 64
 
 
 def run_scan(outer: Any, scan: Scan, inputs: list[Named]) -> list[Named]:
@@ -97,6 +101,19 @@ def _resumed(x: Named, init: Named, axes: tuple[Axis, ...], places: Places) -> N
 
 def _scan_carry_alone(step: Any, init: Any, xs: Any) -> tuple[Any, Any]:
     """`lax.scan`, with only the carry computed in turn, and the outputs of all steps at once."""
-    advance = lambda carry, x: (without_side_work(lambda: step(carry, x)[0]), carry)
-    last, carries = jax.lax.scan(advance, init, xs)
+    advance = lambda carry, x: without_side_work(lambda: step(carry, x)[0])
+    in_turn = lambda: jax.lax.scan(lambda carry, x: (advance(carry, x), carry), init, xs)
+    steps, leaves = xs[0], jax.tree.leaves(init)
+    if len(steps) > _FEWEST_TO_GUESS and all(jnp.issubdtype(x.dtype, jnp.integer) for x in leaves):
+        # Unless some outcomes are impossible, a chain's carry lists them all after one step.
+        once = advance(init, jax.tree.map(lambda x: x[0], xs))
+        again = jax.vmap(advance, (None, 0))(once, xs)
+        moves = jax.tree.leaves(jax.tree.map(lambda x, y: (x[None] != y).any(), once, again))
+        later = lambda x, y: jnp.concatenate(
+            [x[None], jnp.broadcast_to(y, (len(steps) - 1, *y.shape))]
+        )
+        steady = lambda: (once, jax.tree.map(later, init, once))
+        last, carries = jax.lax.cond(any_over_vmap(jnp.stack(moves)), in_turn, steady)
+    else:
+        last, carries = in_turn()
     return last, jax.vmap(lambda carry, x: step(carry, x)[1])(carries, xs)

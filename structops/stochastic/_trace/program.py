@@ -45,13 +45,18 @@ class Axis:
     """
 
     @property
+    def place(self) -> float:
+        """Its rank in memory. Elements come where their segments would, as a segment sum wants."""
+        return self.above[0].order + 1e-3 * (1 - 1 / self.order) if self.above else self.order
+
+    @property
     def holds_samples(self) -> bool:
         return self.kind in (Kind.DRAWS, Kind.OUTCOMES)
 
 
 def ordered(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    """The distinct axes in the order that the model made them, which is their order in memory."""
-    return tuple(sorted(set(axes), key=lambda axis: axis.order))
+    """The distinct axes in their order in memory, which `Axis.place` gives."""
+    return tuple(sorted(set(axes), key=lambda axis: axis.place))
 
 
 def innermost(axes: frozenset[Axis]) -> frozenset[Axis]:

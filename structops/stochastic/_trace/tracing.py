@@ -113,6 +113,12 @@ class Scope:
     def child(self) -> "Scope":
         return dataclasses.replace(self, in_beam_step=False, nodes=[], trace_state=None)
 
+    def live_inside(self, mask: Bool[Array, ""], axis: Axis) -> Bool[Array, ""] | None:
+        """`live` in a member with this mask. The mask of an element includes its segment's."""
+        if self.mode is Mode.SUM:  # Elimination leaves out what is masked.
+            return None
+        return mask if self.live is None or self.masked == axis.above[:1] else self.live & mask
+
     def emit(self, node: Node, inputs: Sequence[Any], types: Sequence[Any]) -> list[Any]:
         """Record `node`, and return stand-ins for its outputs, which have these types."""
         self.nodes.append(node)

@@ -17,13 +17,15 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from structops import ragged
 from structops._core.arrays import usual_promotion
+from structops._core.folds import running_sum
 from structops.ragged._layout import gather, ids_from_lengths, lookup
-from structops.ragged._segments import add_up, longest
+from structops.ragged._segments import longest
 from structops.stochastic._trace.named import Axes, Named, call_named, map_named, select
 from structops.stochastic._trace.program import Axis, Kind, ordered
 
 # A step of a loop costs about as much as this many more lanes would.
 _LANES_PER_STEP = 12
+_LEAST_BLOCK = 128
 
 
 class Places(eqx.Module):
@@ -42,6 +44,8 @@ class Places(eqx.Module):
     slots: Any
     """Its slot in the batch."""
     lanes: "Lanes | None" = None
+    is_plain: bool = eqx.field(static=True, default=False)
+    """Whether the places are the slots, of which all are live but the spare ones."""
     axis: Any = eqx.field(static=True, default=None)
     time: Any = eqx.field(static=True, default=None)
 
@@ -59,7 +63,9 @@ class Places(eqx.Module):
             )
             lanes = Lanes(*named, lanes.places, lanes.busiest, lanes.is_one_each)
         each = map(place, (self.live, self.ids, self.positions, self.slots))
-        return Places(self.layout, segment(self.filled), *each, lanes, self.axis, self.time)
+        return Places(
+            self.layout, segment(self.filled), *each, lanes, self.is_plain, self.axis, self.time
+        )
 
     def lift(self, x: Named) -> Named:
         """A segment's value, at each place of its elements."""
@@ -80,7 +86,7 @@ class Places(eqx.Module):
 
     def sum(self, x: Named) -> Named:
         """The sum over each segment's live elements."""
-        return self._reduced(add_up, x, 0)
+        return self._reduced(_add_up, x, 0)
 
     def product(self, x: Named) -> Named:
         multiply = lambda values, r: ragged.prod(r._replace(values=values))
@@ -89,7 +95,7 @@ class Places(eqx.Module):
     def _reduced(self, reduce: Any, x: Named, empty: int) -> Named:
         """Other axes go behind that of the slots, so that each slot's entries are adjacent."""
         segments, time = self.axis.above[0], self.time
-        x = self.lift(x).where(self.live, empty)
+        x = self.lift(x) if self.is_plain else self.lift(x).where(self.live, empty)
         if self.lanes and self.lanes.is_one_each:
             whole = jnp.prod if empty else jnp.sum
             return x.reduce(whole, [time]).rename({self.axis: segments})
@@ -97,13 +103,21 @@ class Places(eqx.Module):
         result = call_named(reduce, self.flat(x.release_each(others), empty), self.layout)
         return result.bind_each([segments, *others])
 
-    def at_ends(self, x: Named, empty: Named, start: bool = False) -> Named:
-        """The value at each segment's last step, or its first; `empty` if it has no steps."""
+    def at_ends(self, x: Named, empty: Named) -> Named:
+        """The value at each segment's last step, or `empty` if it has none."""
         assert self.lanes is not None
-        places = self.lanes.starts if start else self.lanes.ends
-        return select(
-            self.filled, call_named(pick, x.release_each([self.time, self.axis]), places), empty
-        )
+        return self._at(self.lanes.ends, x, empty)
+
+    def at_starts(self, first: Named, x: Named, empty: Named) -> Named:
+        """The same at each segment's first step. `first` is the value at the lanes' first."""
+        assert self.lanes is not None
+        if self.lanes.is_one_each:
+            return select(self.filled, first.rename({self.axis: self.axis.above[0]}), empty)
+        return self._at(self.lanes.starts, x, empty)
+
+    def _at(self, places: Named, x: Named, empty: Named) -> Named:
+        found = call_named(pick, x.release_each([self.time, self.axis]), places)
+        return select(self.filled, found, empty)
 
     def as_ragged(self, x: Named) -> ragged.Ragged:
         """A value along plates and scans. Those around the segments' plate make a stack."""
@@ -147,6 +161,43 @@ class Lanes(eqx.Module):
     is_one_each: bool = eqx.field(static=True)
 
 
+@jax.custom_jvp
+def _add_up(values: Array, r: ragged.Ragged) -> Array:
+    """Each segment's sum, by way of its sums in blocks of slots, which bounds the rounding.
+
+    `ragged.sum` counts its blocks from each segment's start, and takes longer to find them.
+    """
+    n = r.num_segments  # A spare slot's id is this, or 1 more in a spoiled batch.
+    if longest(r) <= _LEAST_BLOCK:
+        return _sorted_sum(values, r.segment_ids, n + 2)[:n]
+    bits = max(_LEAST_BLOCK, math.isqrt(longest(r))).bit_length() - 1
+    count, slots = n + 2 + (r.capacity >> bits), jnp.arange(r.capacity, dtype=jnp.int32)
+    sums = _sorted_sum(values, r.segment_ids + (slots >> bits), count)
+    nexts = jnp.arange(1, n + 1, dtype=jnp.int32) + (running_sum(r.lengths) >> bits)
+    return _sorted_sum(sums, running_sum(jnp.zeros(count, jnp.int32).at[nexts].set(1)), n + 1)[:n]
+
+
+@_add_up.defjvp
+def _add_up_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _add_up(*primals), _add_up_changes(
+        tangents[0], primals[1].segment_ids, primals[1].num_segments
+    )
+
+
+@jax.jit(static_argnums=2)
+def _add_up_changes(changes: Array, ids: Array, n: int) -> Array:
+    """A gradient has no sums to round, so this needs no blocks, and transposes to one gather."""
+    sums = _sorted_sum(changes, ids, n + 2)[:n]
+    # Without a branch, XLA would compute a segment's cotangent again for each of its elements.
+    return jax.lax.cond((ids[:1] < n).any(), lambda x: x, jnp.zeros_like, sums)
+
+
+def _sorted_sum(values: Array, ids: Array, count: int) -> Array:
+    return jax.ops.segment_sum(
+        values, ids, count, indices_are_sorted=True, mode="promise_in_bounds"
+    )
+
+
 def pick(x: Array, places: Array, fill: int = 0) -> Array:
     """The entries at the places with these numbers, of an array of steps and lanes."""
     x = x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
@@ -154,12 +205,14 @@ def pick(x: Array, places: Array, fill: int = 0) -> Array:
 
 
 @usual_promotion()
-def of_plate(r: ragged.Ragged, live: Bool[Array, "capacity"], filled: Array) -> Places:
+def of_plate(
+    r: ragged.Ragged, live: Bool[Array, "capacity"], filled: Array, is_plain: bool
+) -> Places:
     slots = jnp.arange(r.capacity, dtype=jnp.int32)
-    donor = jnp.argmax(live).astype(jnp.int32) if r.capacity else 0
+    donor = jnp.argmax(live).astype(jnp.int32) if r.capacity and not is_plain else 0
     repeated = lambda x: jnp.where(live, x, gather(x, donor))
     each = map(repeated, (jnp.asarray(r.segment_ids, jnp.int32), r._positions, slots))
-    return Places(_layout(r), filled, live, *each)
+    return Places(_layout(r), filled, live, *each, None, is_plain)
 
 
 @usual_promotion()
@@ -171,7 +224,7 @@ def of_scan(r: ragged.Ragged, is_live: Bool[Array, "segments"]) -> Places:
     if stride is None:
         begins, loads = arange(n), lengths
     else:  # Lane j has the segments that start in the jth stride of the live elements.
-        offsets = jnp.cumsum(lengths) - lengths
+        offsets = running_sum(lengths) - lengths
         edges = jnp.append(offsets, lengths.sum(dtype=jnp.int32))
         edges = edges[jnp.searchsorted(offsets, stride * arange(count + 1))]
         lane = jnp.minimum(offsets // stride, count - 1)
@@ -227,7 +280,7 @@ def keys_at(
             del indices[places.axis]
     keys = Named(jax.random.fold_in(key, salt))
     fold = lambda key, word: jax.random.fold_in(key, word.astype(jnp.uint32))
-    for word in [*steps.values(), *map(indices.get, ordered(indices))]:
+    for word in [*steps.values(), *(indices[a] for a in sorted(indices, key=lambda a: a.order))]:
         keys = call_named(fold, keys, word)
     return keys.spread(axes)
 

@@ -38,6 +38,7 @@ from structops.stochastic._trace.program import (
 from structops.stochastic._trace.refusals import BudgetError, check_budget
 from structops.stochastic._trace.segments.places import Places
 from structops.stochastic._trace.summing import factors as algebra
+from structops.stochastic._trace.summing.chains import sum_chain
 from structops.stochastic._trace.summing.factors import Factor, SumOut
 from structops.stochastic._trace.tracing import compiled_once
 
@@ -212,7 +213,42 @@ class Elimination:
             steps = self._run(scan.body, tables, [])
             return factors + [_multiply_along(factor, time, places) for factor in steps]
 
-        # The message is the sum over all later steps, for each value of the carry.
+        moves = [factor for factor in own if factor.site is not None]
+        is_quick = self.sum_out is algebra.sum_by_product and not (last or plates or scans)
+        terms, apart = _split([factor for factor in own if factor.site is None], previous)
+        readers = _split(own, previous.values())[0]
+        if (
+            is_quick
+            and terms
+            and len(moves) == len(previous) == len(readers) == 1
+            and readers[0].site in previous
+        ):
+            ((now, before),) = previous.items()
+            start, scales = sum_chain(moves[0].logs, terms, now, before, time, places)
+            apart.append(scales)
+        else:
+            start, apart = self._backwards(scan, inside, places, previous, last, first)
+        for before in previous.values():
+            start = _at_start(start, before, self._starts(scan, tables).get(before))
+        return [*others, start, *(_multiply_along(factor, time, places) for factor in apart)]
+
+    def _backwards(
+        self,
+        scan: Scan,
+        inside: Tables,
+        places: Places | None,
+        previous: Mapping[Axis, Axis],
+        last: list[Factor],
+        first: set[Axis],
+    ) -> tuple[Factor, list[Factor]]:
+        """The message at the start, and the steps' other factors.
+
+        A message is the sum over all later steps, for each value of the carry.
+        """
+        time, nodes = scan.time, list(nodes_within(scan.body))
+        own = [factor for node in nodes for factor in inside.get(node, [])]
+        plates = [node.axis for node in nodes if isinstance(node, Plate | Locate)]
+        scans = [node for node in nodes if isinstance(node, Scan)]
         local = {time, *plates, *(node.axis for node in nodes if isinstance(node, Site))}
         local.update(a for s in scans for a in (s.time, *self.analysis.links[s].previous.values()))
         local.update(phases for axis in plates for phases in axis.above[1:])
@@ -257,10 +293,8 @@ class Elimination:
         )
         apart, messages = map_named(lambda x: x.bind(time, 0), outputs)
         if places is not None:
-            start = map_named(functools.partial(places.at_ends, start=True), messages, end)
-        for before in now:
-            start = _at_start(start, before, self._starts(scan, tables).get(before))
-        return [*others, start, *(_multiply_along(factor, time, places) for factor in apart)]
+            start = map_named(places.at_starts, start, messages, end)
+        return start, apart
 
     def _starts(self, scan: Scan, tables: Tables) -> dict[Axis, Axis]:
         """The axes of `init` that stand for earlier draws of the sites in `tables`."""

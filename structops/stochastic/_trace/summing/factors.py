@@ -94,13 +94,19 @@ def sum_by_product(axis: Axis, factors: Sequence[Factor]) -> Factor:
     others = [factor.logs for factor in factors if factor.site is not axis]
     if not own or not others:
         return sum_of_logs(axis, factors)
-    (logs, axes), (log_probs, own_axes) = _add(others), own[0]
-    shift = jax.lax.stop_gradient(logs).max(axes.index(axis), keepdims=True)
-    rest = ordered({*axes, *own_axes} - {axis})
+    logs, chances = _add(others), Named(jnp.exp(own[0].array), own[0].axes)
+    shift = jax.lax.stop_gradient(logs).reduce(jnp.max, [axis])
+    terms = Named(jnp.exp(logs.array - shift.aligned(logs.axes)), logs.axes)
+    total, rest = contract(axis, terms, chances)
+    return Factor(Named(jnp.log(total), rest).plus(shift))
+
+
+def contract(axis: Axis, a: Named, b: Named) -> Named:
+    """The sum over `axis` of the product of two scalars."""
+    rest = ordered({*a.axes, *b.axes} - {axis})
     numbers = lambda some: [(*rest, axis).index(other) for other in some]
-    operands = jnp.exp(logs - shift), numbers(axes), jnp.exp(log_probs), numbers(own_axes)
-    total = jnp.einsum(*operands, numbers(rest), precision="highest")  # type: ignore[call-overload]
-    return Factor(Named(jnp.log(total), rest).plus(Named(shift, axes).reduce(jnp.max, [axis])))
+    operands = a.array, numbers(a.axes), b.array, numbers(b.axes), numbers(rest)
+    return Named(jnp.einsum(*operands, precision="highest"), rest)  # type: ignore[call-overload]
 
 
 def best_of(axis: Axis, factors: Sequence[Factor]) -> Factor:
