@@ -146,6 +146,20 @@ def chain_mixture(m, t, estimator=None):
     m.docs(doc)
 
 
+def repeated(m, t):
+    """Each step of a segment's chain reads all its elements."""
+
+    def doc(words):
+        def step(z, _):
+            z = m.flip("z", t[0] + z)
+            m.words(lambda x: m.add_cost((x - z * t[1]) ** 2), words)
+            return z, None
+
+        m.scan("time", step, 0.0, length=2)
+
+    m.docs(doc)
+
+
 def walk(m, t, estimator=None, **options):
     """The carry remembers all draws, and the outputs make a cost."""
 

@@ -28,6 +28,7 @@ from tests.stochastic.segment_models import (
     chain_mixture,
     coupled,
     mixture,
+    repeated,
     runs,
     walk,
 )
@@ -59,7 +60,9 @@ def close(found, exact, tolerance=2e-5):
     np.testing.assert_allclose(found, exact, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize(("model", "packed"), [(mixture, False), case(chain_mixture, True)])
+@pytest.mark.parametrize(
+    ("model", "packed"), [(mixture, False), case(chain_mixture, True), case(repeated, False)]
+)
 def test_marginal_to_the_second_order(model, packed):
     close(derivatives(st.marginal(over(batch(SHORT, packed), model))), summed(model, SHORT))
 

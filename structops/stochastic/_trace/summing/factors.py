@@ -1,6 +1,7 @@
 """Functions of listed outcomes, kept as logarithms, and the ways to take an axis out of them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import equinox as eqx
@@ -15,6 +16,8 @@ from structops.stochastic._trace.program import Axis, ordered
 LEAST_LOG_FOR_PRODUCT = -25.0
 # The derivative for a probability of 0 can be any size, and an infinite one would spread NaN.
 _LARGEST_LOG_SLOPE = 30.0
+# So few multiplications take less time than the call of a matrix product.
+_MOST_TO_FUSE = 2048
 
 
 class Factor(eqx.Module):
@@ -104,6 +107,8 @@ def sum_by_product(axis: Axis, factors: Sequence[Factor]) -> Factor:
 def contract(axis: Axis, a: Named, b: Named) -> Named:
     """The sum over `axis` of the product of two scalars."""
     rest = ordered({*a.axes, *b.axes} - {axis})
+    if math.prod(other.size for other in (axis, *rest)) <= _MOST_TO_FUSE:
+        return a.times(b).reduce(jnp.sum, [axis])
     numbers = lambda some: [(*rest, axis).index(other) for other in some]
     operands = a.array, numbers(a.axes), b.array, numbers(b.axes), numbers(rest)
     return Named(jnp.einsum(*operands, precision="highest"), rest)  # type: ignore[call-overload]
