@@ -175,8 +175,9 @@ class Members:
         leaves = list(self._leaves)
         for i, x in zip(self._mapped, arrays, strict=False):
             if self._over_segments and isinstance(r := leaves[i], Ragged):
-                x = Segment.of(r, self.live if self._is_masked else None, axis, x, plate)
-            leaves[i] = x
+                leaves[i] = Segment.of(r, self.live if self._is_masked else None, axis, x, plate)
+            else:
+                leaves[i] = x
         return jax.tree.unflatten(self._structure, leaves)
 
     def result(self, stacked: Array, layout: Ragged | None) -> Any:

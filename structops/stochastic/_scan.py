@@ -69,7 +69,8 @@ def scan(
     structure: Any
     carry, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, init))
     rows, row_structure = jax.tree.flatten(xs, is_leaf=_is_one_batch)
-    segment, places, lanes = None, None, None
+    places: Any = None
+    segment, lanes = None, None
     if any(is_batch(x) or isinstance(x, Segment) for x in rows):
         segment, places, rows = _along_segment(name, rows, length, scope)
         above = [segment._axis]

@@ -180,13 +180,15 @@ class Stepped:
 
     def at(self, rows: list[Named | None]) -> Any:
         """The pytree at one step, given that step's part of `xs`."""
-        return self._structure.unflatten(x or y for x, y in zip(rows, self._leaves, strict=True))
+        return jax.tree.unflatten(
+            self._structure, [x or y for x, y in zip(rows, self._leaves, strict=True)]
+        )
 
 
 def call_named(fn: Callable[..., Array], *trees: Any) -> Named:
     """`fn` of the arrays that the model sees, for each index of all their axes."""
     (leaves, structure), axes = jax.tree.flatten(trees, _is_named), axes_of(trees)
-    return call_mapped(lambda *x: (fn(*structure.unflatten(x)),), leaves, axes, [axes])[0]
+    return call_mapped(lambda *x: (fn(*jax.tree.unflatten(structure, x)),), leaves, axes, [axes])[0]
 
 
 def call_mapped(

@@ -5,6 +5,7 @@ advance side by side, and has a place for each lane and step. A place that holds
 repeats the work of one that does, so it computes nothing that the model couldn't.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -62,10 +63,8 @@ class Places(eqx.Module):
                 segment(lanes.ends),
             )
             lanes = Lanes(*named, lanes.places, lanes.busiest, lanes.is_one_each)
-        each = map(place, (self.live, self.ids, self.positions, self.slots))
-        return Places(
-            self.layout, segment(self.filled), *each, lanes, self.is_plain, self.axis, self.time
-        )
+        each = {name: place(getattr(self, name)) for name in ("live", "ids", "positions", "slots")}
+        return dataclasses.replace(self, filled=segment(self.filled), lanes=lanes, **each)
 
     def lift(self, x: Named) -> Named:
         """A segment's value, at each place of its elements."""
@@ -209,10 +208,12 @@ def of_plate(
     r: ragged.Ragged, live: Bool[Array, "capacity"], filled: Array, is_plain: bool
 ) -> Places:
     slots = jnp.arange(r.capacity, dtype=jnp.int32)
-    donor = jnp.argmax(live).astype(jnp.int32) if r.capacity and not is_plain else 0
+    donor: Any = jnp.argmax(live).astype(jnp.int32) if r.capacity and not is_plain else 0
     repeated = lambda x: jnp.where(live, x, gather(x, donor))
-    each = map(repeated, (jnp.asarray(r.segment_ids, jnp.int32), r._positions, slots))
-    return Places(_layout(r), filled, live, *each, None, is_plain)
+    ids, positions, slots = map(
+        repeated, (jnp.asarray(r.segment_ids, jnp.int32), r._positions, slots)
+    )
+    return Places(_layout(r), filled, live, ids, positions, slots, is_plain=is_plain)
 
 
 @usual_promotion()

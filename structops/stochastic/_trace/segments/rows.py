@@ -47,7 +47,9 @@ def run_on_elements(
     ]
 
     def one(segment: Array, *arrays: Array) -> tuple[Any, ...]:
-        args = [_Row(x, segment) if row else x for x, row in zip(arrays, is_row, strict=True)]
+        args: list[Any] = [
+            _Row(x, segment) if row else x for x, row in zip(arrays, is_row, strict=True)
+        ]
         return run_equations(body, functools.partial(_bind, bind), *args)
 
     return call_mapped(one, [places.ids, *arrays], axes, results)
