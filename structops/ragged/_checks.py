@@ -1,5 +1,6 @@
 """Checks that raise at once on known values, and at run time on traced ones."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,8 +19,19 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def operation(fn: _Function) -> _Function:
-    """An entry point that takes arrays on any mesh, and combines them by the usual promotion."""
-    return on_any_mesh(usual_promotion()(fn))
+    """An entry point that takes arrays on any mesh, and combines them by the usual promotion.
+
+    If its first argument is a plate's handle on one segment, that applies it.
+    """
+    whole = on_any_mesh(usual_promotion()(fn))
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if args and hasattr(type(args[0]), "_apply_to_segment"):
+            return args[0]._apply_to_segment(whole, *args[1:], **kwargs)
+        return whole(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 def is_key(dtype: Any) -> bool:
