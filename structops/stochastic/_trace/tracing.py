@@ -99,6 +99,8 @@ class Scope:
     """False in a member that any plate around has masked."""
     masked: tuple[Axis, ...] = ()
     """The plates around that have a mask."""
+    elements: Axis | None = None
+    """The plate or the lanes around that hold the elements of segments."""
     is_divided: bool = False
     """Whether a plate around is divided among devices."""
     beam: Axis | None = None
@@ -110,6 +112,12 @@ class Scope:
 
     def child(self) -> "Scope":
         return dataclasses.replace(self, in_beam_step=False, nodes=[], trace_state=None)
+
+    def live_inside(self, mask: Bool[Array, ""], axis: Axis) -> Bool[Array, ""] | None:
+        """`live` in a member with this mask. The mask of an element includes its segment's."""
+        if self.mode is Mode.SUM:  # Elimination leaves out what is masked.
+            return None
+        return mask if self.live is None or self.masked == axis.above[:1] else self.live & mask
 
     def emit(self, node: Node, inputs: Sequence[Any], types: Sequence[Any]) -> list[Any]:
         """Record `node`, and return stand-ins for its outputs, which have these types."""

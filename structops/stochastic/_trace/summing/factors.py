@@ -1,6 +1,7 @@
 """Functions of listed outcomes, kept as logarithms, and the ways to take an axis out of them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import equinox as eqx
@@ -15,6 +16,8 @@ from structops.stochastic._trace.program import Axis, ordered
 LEAST_LOG_FOR_PRODUCT = -25.0
 # The derivative for a probability of 0 can be any size, and an infinite one would spread NaN.
 _LARGEST_LOG_SLOPE = 30.0
+# So few multiplications take less time than the call of a matrix product.
+_MOST_TO_FUSE = 2048
 
 
 class Factor(eqx.Module):
@@ -24,6 +27,8 @@ class Factor(eqx.Module):
     zeros: Named | None = None
     site: Axis | None = eqx.field(static=True, default=None)
     """The axis of the site whose probabilities these are, if they are nothing more."""
+    is_noise: bool = eqx.field(static=True, default=False)
+    """Whether it is only for `draw_of` to draw a site by."""
 
     @property
     def axes(self) -> Axes:
@@ -92,13 +97,21 @@ def sum_by_product(axis: Axis, factors: Sequence[Factor]) -> Factor:
     others = [factor.logs for factor in factors if factor.site is not axis]
     if not own or not others:
         return sum_of_logs(axis, factors)
-    (logs, axes), (log_probs, own_axes) = _add(others), own[0]
-    shift = jax.lax.stop_gradient(logs).max(axes.index(axis), keepdims=True)
-    rest = ordered({*axes, *own_axes} - {axis})
+    logs, chances = _add(others), Named(jnp.exp(own[0].array), own[0].axes)
+    shift = jax.lax.stop_gradient(logs).reduce(jnp.max, [axis])
+    terms = Named(jnp.exp(logs.array - shift.aligned(logs.axes)), logs.axes)
+    total, rest = contract(axis, terms, chances)
+    return Factor(Named(jnp.log(total), rest).plus(shift))
+
+
+def contract(axis: Axis, a: Named, b: Named) -> Named:
+    """The sum over `axis` of the product of two scalars."""
+    rest = ordered({*a.axes, *b.axes} - {axis})
+    if math.prod(other.size for other in (axis, *rest)) <= _MOST_TO_FUSE:
+        return a.times(b).reduce(jnp.sum, [axis])
     numbers = lambda some: [(*rest, axis).index(other) for other in some]
-    operands = jnp.exp(logs - shift), numbers(axes), jnp.exp(log_probs), numbers(own_axes)
-    total = jnp.einsum(*operands, numbers(rest), precision="highest")  # type: ignore[call-overload]
-    return Factor(Named(jnp.log(total), rest).plus(Named(shift, axes).reduce(jnp.max, [axis])))
+    operands = a.array, numbers(a.axes), b.array, numbers(b.axes), numbers(rest)
+    return Named(jnp.einsum(*operands, precision="highest"), rest)  # type: ignore[call-overload]
 
 
 def best_of(axis: Axis, factors: Sequence[Factor]) -> Factor:
@@ -107,6 +120,23 @@ def best_of(axis: Axis, factors: Sequence[Factor]) -> Factor:
     position = axes.index(axis)
     best = jnp.take_along_axis(logs, logs.argmax(position, keepdims=True), position)
     return Factor(Named(best.squeeze(position), axes[:position] + axes[position + 1 :]))
+
+
+def draw_of(axis: Axis, factors: Sequence[Factor]) -> Factor:
+    """The sum over `axis`, whose derivative marks one outcome, drawn in proportion to its term.
+
+    One of the factors is not a term, but Gumbel noise. That serves for all outcomes of the other
+    sites, since just one of those is marked, and by other noise.
+    """
+    (noise,) = (factor.logs for factor in factors if factor.is_noise)
+    terms = [factor for factor in factors if not factor.is_noise]
+    logs, axes = product(terms).logs.spread(noise.axes)
+    position, fixed = axes.index(axis), jax.lax.stop_gradient(logs)
+    scores = fixed - largest(fixed, position) + noise.aligned(axes)
+    drawn = jnp.take_along_axis(logs, scores.argmax(position, keepdims=True), position)
+    mark = jnp.where(jnp.isfinite(drawn), drawn - jax.lax.stop_gradient(drawn), 0)
+    total = _log_sum(fixed, None, position)[0] + mark.squeeze(position)
+    return Factor(Named(total, axes[:position] + axes[position + 1 :]))
 
 
 def normalised(factor: Factor, axes: Sequence[Axis]) -> tuple[Factor, Factor]:
