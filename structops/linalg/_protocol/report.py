@@ -40,7 +40,7 @@ class Status(enum.IntEnum):
     WRONG_PATTERN = 12
     WRONG_RULE = 13
     EDITED = 14
-    BAD_PRECONDITIONER = 30
+    BAD_PRECONDITIONER = 15
 
 
 _MESSAGES = {

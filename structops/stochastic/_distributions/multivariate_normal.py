@@ -73,7 +73,7 @@ class MultivariateNormal(eqx.Module):
         if (covariance is None) == (precision is None):
             given = "neither" if precision is None else "both"
             raise TypeError(f"Give one of `covariance` and `precision`, got {given}.")
-        check_options(None, solver)
+        check_options(None, solver, "a normal distribution")
         if solver is not None and precision is None:
             raise TypeError(
                 f"`solver` is only for a `precision`, got {solver!r} with a covariance."

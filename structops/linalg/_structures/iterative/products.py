@@ -59,4 +59,6 @@ def for_many_products(op: Operator) -> Operator:
         found = unchecked_sparse(deal(part.values), rows, columns, part.matrix_shape)
         return with_symmetry(found, symmetry(part))
 
-    return jax.tree.map(dealt, linearized(op), is_leaf=lambda part: isinstance(part, Sparse | Factor))
+    return jax.tree.map(
+        dealt, linearized(op), is_leaf=lambda part: isinstance(part, Sparse | Factor)
+    )
