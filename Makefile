@@ -3,7 +3,7 @@ NEWEST_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test test-newest test-full test-many test-optimized lint demo notebooks docs
+.PHONY: test test-newest test-full test-many test-optimized lint demo notebooks docs gpu-report
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -41,6 +41,10 @@ demo: $(VENV)/demo.extra
 # Runs every notebook, and rewrites its outputs.
 notebooks: $(VENV)/notebooks.extra
 	$(BIN)/python notebooks/run.py
+
+# It runs in the environment that is active, whose JAX must see the GPU.
+gpu-report:
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu_report.py
 
 docs: $(VENV)/docs.extra
 	$(BIN)/pdoc --docformat google --no-show-source --output-directory build/api structops
