@@ -2,6 +2,8 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Many tests start a process, and each would compile the source of every library again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-newest test-full test-many test-optimized lint demo notebooks docs gpu-report
 

@@ -8,6 +8,16 @@ import optax
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--part", default="1/1", help="i/n: run every n-th test, from the i-th")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    first, step = map(int, config.getoption("part").split("/"))
+    items[:] = items[first - 1 :: step]
+
+
 def pytest_configure(config):
     if config.getoption("markexpr") in ("not full", "full(optimized=False)"):
         _make_promotion_strict()

@@ -62,6 +62,10 @@ class Inputs:
         return so.inv(self.op)
 
     @functools.cached_property
+    def sparse(self):
+        return so.Sparse(self.a.ravel(), *np.indices((N, N)).reshape(2, -1), (N, N))
+
+    @functools.cached_property
     def gps(self):
         return so.Kernel(kernels.RBF(self.scale), self.series(self.x)).add_diagonal(self.scale)
 
@@ -155,9 +159,12 @@ CALLS = {
     "Cholesky": lambda s: so.solve(s.a, s.y, solver=so.Cholesky()),
     "LU": lambda s: so.solve(s.a, s.y, solver=so.LU()),
     "CG": lambda s: used(so.inv(so.psd(s.a), solver=so.CG())),
+    "SparseCholesky": lambda s: so.logdet(s.sparse, solver=so.SparseCholesky(s.sparse)),
+    "laplace": lambda s: so.laplace(lambda f: s.y * f - jnp.exp(f), covariance=s.op).log_prob,
     "GMRES": lambda s: so.solve(s.a, s.y, solver=so.GMRES()),
     **{f"kernels.{name}": kernel_call(name) for name in kernels.__all__},
     **{f"ragged.{name}": on_ragged(name) for name in REDUCTIONS + TRANSFORMS},
+    "ragged.Nested": lambda s: ragged.Nested.from_list([[s.y[:2], s.y[2:]]]).group(s.y[:2]),
     "ragged.attention": lambda s: ragged.attention(*[s.series(s.x[:, None])] * 3),
     "ragged.broadcast": lambda s: ragged.broadcast(s.y[:3], s.r),
     "ragged.concatenate": lambda s: ragged.concatenate([s.r, s.r]),
