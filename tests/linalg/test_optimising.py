@@ -184,9 +184,8 @@ def test_the_preconditioner_is_built_only_if_cg_is_slow(x64, rng):
 
 
 def test_an_fft_gets_no_preconditioner_at_first():
-    """Noise that varies leaves the matrix without a structure of its own."""
-    op = so.psd(so.Toeplitz(0.5 ** jnp.arange(30_000.0))).add_diagonal(jnp.linspace(1, 2, 30_000))
-    assert "only if it is slow" in so.explain(op)
+    op = so.psd(so.Toeplitz(0.5 ** jnp.arange(30_000.0))).add_diagonal(0.1)
+    assert "only if it is slow" in so.explain(op, solver=so.CG())
 
 
 @slow

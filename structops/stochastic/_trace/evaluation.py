@@ -326,5 +326,5 @@ def _run(
     bind: Callable[..., Any] = bind_in_context,
 ) -> list[Named]:
     """Run plain equations for each index of `axes`. By default each result varies over them all."""
-    fn = functools.partial(run_equations, body, bind)
+    fn = lambda *args: run_equations(body, bind, *args)
     return call_mapped(fn, inputs, axes, results or [axes] * len(body.outvars))
