@@ -87,6 +87,48 @@ def cholesky():
     return lambda p, x, y: likelihood(noisy(p, x), y), PARAMETERS, normal(200, 2), normal(200)
 
 
+def kronecker():
+    """a Kronecker product of 30 and 40 rows, plus noise"""
+
+    def loss(p, x, z, y):
+        kernels = (so.Kernel(so.kernels.RBF(p[0], p[1]), points) for points in (x, z))
+        return likelihood(so.kron(*kernels).add_diagonal(p[2]), y)
+
+    return loss, PARAMETERS, normal(30, 2), normal(40, 2), normal(1200)
+
+
+def process(p, t, trend=False):
+    k = so.kernels.Matern32(p[0], p[1])
+    return so.GaussianProcess(k + so.kernels.Linear(variance=p[1]) if trend else k, t, noise=p[2])
+
+
+def series(trend=False):
+    """a time series of 5,000 points"""
+    loss = lambda p, t, y: process(p, t, trend).log_prob(y)
+    return loss, PARAMETERS, np.linspace(-5, 5, 5000, dtype=np.float32), normal(5000)
+
+
+def trend():
+    """the same with a `Linear` term"""
+    return series(trend=True)
+
+
+def prediction():
+    """its posterior's means and variances at 500 times"""
+
+    def loss(p, t, y):
+        posterior = process(p, t, trend=True).condition(y)
+        return jnp.sum(posterior.mean(t[::10] + 0.1) + posterior.variance(t[::10] + 0.1))
+
+    return loss, *series()[1:]
+
+
+def logsumexp():
+    """a ragged kernel's `logsumexp`, for 1,000 segments"""
+    near = lambda p, x: so.Kernel(lambda a, b: -p[0] * jnp.sum((a - b) ** 2), x).logsumexp(-1)
+    return lambda p, x: so.ragged.sum(near(p, x)).sum(), PARAMETERS, batch(1000, (2,), 0)
+
+
 def eager():
     """the first, eager use of a nested operator"""
     a, rows = normal(3, 3), np.array([1, 7, 20])
@@ -97,9 +139,8 @@ def eager():
     return jax.block_until_ready([op.to_dense(), op.diagonal(), *parts, so.solve(op, normal(24))])
 
 
-PROGRAMS = {
-    f.__name__: f for f in (ragged, blocks, wide_blocks, sites, cg, woodbury, cholesky, eager)
-}
+FIRST = cholesky, cg, woodbury, kronecker, series, trend, prediction, ragged, logsumexp
+PROGRAMS = {f.__name__: f for f in (*FIRST, blocks, wide_blocks, sites, eager)}
 
 
 def measure(name, run):
