@@ -49,6 +49,8 @@ def raise_if(
     The error names the first member of a `vmap` that failed. If `failed` is `by_member`, its own
     axes are a batch too, and the member is the first with the largest of `details[0]`.
     """
+    if has_passed(failed):
+        return np.False_  # type: ignore[return-value]
     failed = jnp.asarray(failed, bool)
     flag, *values = _largest_over_vmap(failed, *details)
     is_traced = isinstance(flag, jax.core.Tracer)
@@ -69,6 +71,14 @@ def raise_if(
     return _check(message, *tiled(tiling, flag, *values), *values)
 
 
+def has_passed(failed: ArrayLike) -> bool:
+    """Whether `failed` is known to be all zero. The host reads it, so nothing is compiled."""
+    is_known = not isinstance(failed, jax.core.Tracer)
+    return (
+        is_known and getattr(failed, "is_fully_addressable", True) and not np.asarray(failed).any()
+    )
+
+
 def _on_every_device(message: _Message, mesh: AnyMesh, flag: Array, *values: Array) -> list[Array]:
     """Left to itself, JAX calls back on the first device alone, and the others wait for it."""
     if is_unchecked():
@@ -85,14 +95,15 @@ def guarded(
 
     So a bad length never drives a loop, and no later check reports a mere consequence first.
     """
-    return spoiled(tree, check(failed, message, mesh=mesh))
+    return tree if has_passed(failed) else spoiled(tree, check(failed, message, mesh=mesh))
 
 
 def check(
     failed: Bool[ArrayLike, "..."], message: str, *, mesh: Mesh | None = None
 ) -> Bool[Array, ""]:
     """`raise_if`, with a result that is true only for the members of a `vmap` that failed."""
-    return raise_if(failed, message, mesh=mesh) & any_true(jnp.asarray(failed, bool))
+    flag = raise_if(failed, message, mesh=mesh)
+    return flag if has_passed(flag) else flag & any_true(jnp.asarray(failed, bool))
 
 
 @jax.jit

@@ -7,17 +7,17 @@ compile its loops and its solves again on every call.
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 
+from structops._core import compiling
 from structops.operators._base import batch_marker
 from structops.operators._composites.scaled import with_leaves
 from structops.operators._sharding.devices import mesh_of
 
 
 def jitted(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`eqx.filter_jit(fn)`, where one program serves `2 * op` and `3 * op`."""
-    program = eqx.filter_jit(fn)
+    """`fn` under `jit`, where one program serves `2 * op` and `3 * op`."""
+    program = compiling.jit(fn)
     return lambda *args: program(*with_leaves(args))
 
 

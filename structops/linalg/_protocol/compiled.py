@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from structops._core import compiling
 from structops._core.arrays import own_settings
 from structops.linalg._protocol.plan import REGISTERED
 from structops.linalg._protocol.positions import located, not_folded
@@ -30,7 +31,7 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     symmetric, and two kernels to have the same times. Concrete sparse positions stay known.
     """
 
-    @eqx.filter_jit
+    @compiling.jit
     def precise(_rules: Hashable, *args: Any) -> Any:
         leaves = jax.tree.leaves(args := not_folded(args))
         args = jax.tree.map(lambda x: leaves[x.index] if isinstance(x, _SameAs) else x, args)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from structops._core.errors import raise_if
+from structops._core.errors import has_passed, raise_if
 from structops._core.folds import largest
 from structops._core.tiles import Bound
 from structops._core.unchecked import unchecked
@@ -298,7 +298,8 @@ def nan_if_failed(value: Array, status: Int[Array, "*batch"], rows: Ragged | Non
 
 def raise_if_failed(report: Report, task: str = "solve") -> None:
     """Raise a `RuntimeError` if any member failed: now, or else when the program runs."""
-    raise_if(report.status != 0, Bound(_message, task), *report[:3], by_member=True)
+    if not has_passed(report.status):
+        raise_if(report.status != 0, Bound(_message, task), *report[:3], by_member=True)
 
 
 def checked(
