@@ -89,9 +89,7 @@ def eigh(
         [ 580. 1180.]
     """
     check_options(key, None)
-    if which not in ("largest", "smallest"):
-        raise ValueError(f'which must be "largest" or "smallest", but got {which!r}.')
-    limits = as_limits(rtol, max_steps)
+    smallest, limits = is_smallest(which), as_limits(rtol, max_steps)
     max_bytes = as_positive(max_bytes, "max_bytes")
     if isinstance(op, RaggedKernel):
         if k is not None:
@@ -101,10 +99,22 @@ def eigh(
             )
         return finish(_by_segment(op._square("eigh"), max_bytes), return_info, throw, "eigh")
     op = as_square(op, "eigh")
-    if k is not None and (k := as_size(k, "k", 1)) > op.shape[-1]:
-        raise ValueError(f"k must be at most the size of op, {op.shape[-1]}, but got {k}.")
-    found = _run(op, k, which == "smallest", key, limits, max_bytes, throw)
+    found = _run(op, as_count(k, op), smallest, key, limits, max_bytes, throw)
     return finish(found, return_info, throw, "eigh")
+
+
+def is_smallest(which: Any) -> bool:
+    if which not in ("largest", "smallest"):
+        raise ValueError(f'which must be "largest" or "smallest", but got {which!r}.')
+    return which == "smallest"
+
+
+def as_count(k: Any, op: Operator) -> int | None:
+    m, n = op.matrix_shape
+    if k is not None and (k := as_size(k, "k", 1)) > min(m, n):
+        side = "size" if m == n else "shorter side"
+        raise ValueError(f"k must be at most the {side} of op, {min(m, n)}, but got {k}.")
+    return k
 
 
 def as_limits(rtol: Any, max_steps: Any) -> tuple[float | None, int | None]:

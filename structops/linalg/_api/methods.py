@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from structops._core.arrays import TooLargeError, full_precision, result_dtype
-from structops.linalg._api.eigh import direct_spectrum, eigh
+from structops.linalg._api.eigh import as_count, direct_spectrum, eigh, is_smallest
 from structops.linalg._api.functions import sqrt
 from structops.linalg._api.matrix_function import expm, matrix_function
 from structops.linalg._api.svd import as_rectangle, direct_triplets, lstsq, svd
 from structops.linalg._plan import Planner
 from structops.linalg._protocol.factor import product_flops
+from structops.linalg._protocol.positions import located
 from structops.linalg._structures.functions.lazy import (
     Exponential,
     SeriesFunction,
@@ -24,6 +25,7 @@ from structops.linalg._structures.iterative.lowest import shifted_factor
 from structops.linalg._structures.iterative.root import IterativeRoot
 from structops.linalg._structures.roots import SpectralRoot
 from structops.linalg._structures.singular.least_squares import Method
+from structops.operators._algebra import check_square
 from structops.operators._base import Operator
 from structops.operators._batching.repeat import BatchAxis
 from structops.operators._composites.block_diagonal import BlockDiagonal
@@ -31,6 +33,7 @@ from structops.operators._composites.kronecker import Kronecker
 from structops.operators._composites.product import Product
 from structops.operators._composites.scaled import is_diagonal, unscaled
 from structops.operators._matrices.dense import Dense
+from structops.operators._matrices.diagonal import Diagonal
 from structops.operators._structure import is_operator
 
 _CALLS = eigh, svd, lstsq, sqrt, matrix_function, expm
@@ -51,12 +54,15 @@ def describe(call: Any, op: Any, k: int | None = None, which: str = "largest") -
         names = ", ".join(f"so.{known.__name__}" for known in _CALLS)
         raise ValueError(f"call must be None or one of {names}, but got {call!r}.")
     op, lines = as_rectangle(op, "explain"), [f"{call.__name__}:"]
+    if call not in (svd, lstsq):
+        check_square(op, call.__name__)
+    k, smallest = as_count(k, op), is_smallest(which)
 
     def note(op: Any) -> None:
-        lines.extend(_method(call, op[(0,) * len(op.batch_shape)], k, which == "smallest"))
+        lines.extend(_method(call, op[(0,) * len(op.batch_shape)], k, smallest))
 
     try:
-        eqx.filter_eval_shape(full_precision(note), op)
+        eqx.filter_eval_shape(full_precision(note), located(op))
     except TooLargeError as error:
         lines.append(str(error))
     return "\n".join(lines)
@@ -65,7 +71,7 @@ def describe(call: Any, op: Any, k: int | None = None, which: str = "largest") -
 def _method(call: Any, op: Operator, k: int | None, smallest: bool) -> Iterator[str]:
     plan = Planner.of(result_dtype(op), False)
     if call is lstsq:
-        method = Method.of(op, plan, None, None)
+        method = Method.of(op, plan, None, None, None)
         found, name = method.triplets and method.triplets.u, "LSQR" + _backed(method)
     elif call is svd or call is eigh:
         width = block_width(op, k or 1)
@@ -95,7 +101,7 @@ def _iteration(name: str, op: Operator) -> str:
 def _parts(found: Any, indent: str) -> Iterator[str]:
     """A result, or a matrix of vectors, has the structure that its method followed."""
     found = unscaled(found)
-    if isinstance(found, Product) and is_diagonal(found.factors[-1]):  # Those are only signs.
+    if isinstance(found, Product) and isinstance(found.factors[-1], Diagonal | Dense):  # A turn.
         found = found.factors[0]
     (m, n), name = found.matrix_shape, _NAMES.get(type(found))
     if isinstance(found, BatchAxis | BlockDiagonal | Kronecker):

@@ -10,13 +10,12 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from structops._core.arrays import (
     TooLargeError,
     as_float,
-    as_size,
     broadcast_batches,
     check_fixed,
     result_dtype,
 )
 from structops._core.derivatives import constant
-from structops.linalg._api.eigh import ARRAY_ENTRIES, as_limits, check_size, settled
+from structops.linalg._api.eigh import ARRAY_ENTRIES, as_count, as_limits, check_size, settled
 from structops.linalg._api.entry import finish
 from structops.linalg._api.factorization import right_side
 from structops.linalg._numerics.eigenvectors import dense_noise
@@ -30,6 +29,7 @@ from structops.linalg._structures.iterative.eigenpairs import Settings, block_wi
 from structops.linalg._structures.singular.least_squares import Method, least_squares
 from structops.linalg._structures.singular.triplets import (
     Triplets,
+    Use,
     dense_triplets,
     is_quick,
     structured_triplets,
@@ -94,9 +94,8 @@ def svd(
     check_options(key, None)
     limits, max_bytes = as_limits(rtol, max_steps), as_positive(max_bytes, "max_bytes")
     op = as_rectangle(op, "svd")
-    if k is not None and (k := as_size(k, "k", 1)) > (most := min(op.matrix_shape)):
-        raise ValueError(f"k must be at most the shorter side of op, {most}, but got {k}.")
-    return finish(_decompose(op, k, key, *limits, max_bytes, throw), return_info, throw, "svd")
+    found = _decompose(op, as_count(k, op), key, *limits, max_bytes, throw)
+    return finish(found, return_info, throw, "svd")
 
 
 @compiled
@@ -123,12 +122,13 @@ def _decompose(
 def direct_triplets(op: Operator, plan: Plan, k: int | None) -> Triplets | None:
     """Enough singular values by structure or densely, or `None` if an iteration is to find them."""
     short = min(op.matrix_shape)
-    found = structured_triplets(op, plan.replace(max_rows=0) if k else plan, whole=k is None)
+    use: Use = "leading" if k else "whole"
+    found = structured_triplets(op, plan.replace(max_rows=0) if k else plan, use)
     if found is not None and len(found.values) >= (k or short):
         return found
     rows = short if k is None else basis_rows(k, block_width(op, k))
     if not (excess := plan.excess(op)) and (is_quick(op) or 2 * short <= 3 * rows):
-        return dense_triplets(op, plan.dtype)
+        return dense_triplets(op, plan.dtype, use)
     if rows >= short:
         raise TooLargeError(
             f"A full singular value decomposition is refused: {excess}. Pass a small k= for the "
@@ -167,7 +167,7 @@ def _leading(
 
 def lstsq(
     op: Matrix,
-    b: Float[ArrayLike, "..."],
+    b: Any,
     damp: Float[ArrayLike, "*batch"] = 0.0,
     *,
     rtol: float | None = None,
@@ -175,16 +175,17 @@ def lstsq(
     max_bytes: float | None = None,
     return_info: bool = False,
     throw: bool = True,
-) -> Array | tuple[Array, Info]:
+) -> Any:
     """The shortest `x` that minimises `|op @ x - b|² + damp² |x|²`.
 
     `op` may be tall, wide or of deficient rank. It goes by singular values where `op` has structure
     or is small or stored, and otherwise by the LSQR of Paige and Saunders (1982). Neither squares
-    the condition number.
+    the condition number, and the columns of a tall `op` may be in any units.
 
     Args:
         op: An operator of any shape, or a batch.
-        b: As in `solve`: a vector if it has one axis, else `(..., m, k)`.
+        b: As in `solve`: a vector if it has one axis, else `(..., m, k)`. Or a pytree, whose
+            form `x` has if `op` is square.
         damp: A number, or one for each member. It may be traced.
         rtol: LSQR's answer is the exact one to a problem that is this near; by default 1e-6 in
             float32 and 1e-12 in float64.
@@ -201,12 +202,13 @@ def lstsq(
     """
     limits, max_bytes = as_limits(rtol, max_steps), as_positive(max_bytes, "max_bytes")
     op = as_rectangle(op, "lstsq")
-    b = right_side(op, b, "b", throw)[0]
+    b, wrap = right_side(op, b, "b", throw)
     damping = None if type(damp) in (int, float) and not damp else as_float(damp, "damp")
     if damping is not None:
         broadcast_batches(op=op.batch_shape, b=b.shape[:-2], damp=damping.shape)
-    found = _solve(op, b, damping, *limits, max_bytes, throw)
-    return finish(found, return_info, throw, "lstsq")
+    x, report = _solve(op, b, damping, *limits, max_bytes, throw)
+    is_square = op.shape[-2] == op.shape[-1]
+    return finish((wrap(x) if is_square else x, report), return_info, throw, "lstsq")
 
 
 @compiled
@@ -218,8 +220,8 @@ def _solve(
     plan = Planner.of(dtype, throw, **options)
 
     def one(member: Operator, b: Array, damp: Array | None = None) -> tuple[Array, Report]:
-        method = Method.of(member, plan, rtol, max_steps)
-        x, report = least_squares(member, b, damp if damp is None else damp[0, 0], method)
+        damp = damp if damp is None else damp[0, 0]
+        x, report = least_squares(member, b, damp, Method.of(member, plan, damp, rtol, max_steps))
         return nan_if_failed(x, report.status), constant(report).filled()
 
     arrays = [columns, *([] if damp is None else [damp[..., None, None]])]

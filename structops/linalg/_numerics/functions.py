@@ -11,11 +11,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from structops._core.arrays import full_precision
 from structops._core.derivatives import constant
+from structops._core.errors import any_over_vmap
 from structops.linalg._numerics.eigenvectors import Ties, dense_eigh
 from structops.linalg._numerics.loops import MOST_STEPS, repeated
 from structops.linalg._numerics.norms import Map, relative_norm
 
 Scalar = Callable[[Array], Array]  # A function of each entry.
+
+_DOUBTFUL = 0.05  # The share of an exponential that rounding may change.
 
 
 def with_slope(f: Scalar, x: Array) -> tuple[Array, Array]:
@@ -65,10 +68,25 @@ def _function_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def dense_exponential(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """`exp(a)`, or NaN where the rounding of `a`'s entries decides it, as a second run shows."""
+    found, fixed, eps = _by_squaring(a), constant(a), float(jnp.finfo(a.dtype).eps)
+    doubt = eps * len(a) * jnp.max(jnp.abs(fixed)) > _DOUBTFUL / 16
+
+    def differs() -> Array:
+        signs = jax.random.rademacher(jax.random.key(0), a.shape, a.dtype)
+        change = _by_squaring(fixed + eps * signs * fixed) - constant(found)
+        return doubt & ~(jnp.max(jnp.abs(change)) <= _DOUBTFUL * jnp.max(jnp.abs(constant(found))))
+
+    return found * jnp.where(jax.lax.cond(any_over_vmap(doubt), differs, lambda: doubt), jnp.nan, 1)
+
+
+def _by_squaring(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """By Taylor's series for `a / 2ˢ`, and `s` squarings. It solves no system.
 
     The norms of powers set `s`, as in Al-Mohy and Higham (2009), "A new scaling and squaring
     algorithm for the matrix exponential". They can be far smaller than the powers of the norm.
+    A diagonal entry that is near 1 is held as its difference from 1, which keeps the slow rates of
+    a stiff matrix.
     """
     norm = lambda x: jnp.max(jnp.sum(jnp.abs(x), axis=0))
     fixed = constant(a)
@@ -82,15 +100,22 @@ def dense_exponential(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
     square = x @ x
     powers, fourth = [jnp.eye(len(a), dtype=a.dtype), x, square, square @ x], square @ square
     four_terms: Any = lambda j: sum(
-        p / float(math.factorial(4 * j + i)) for i, p in enumerate(powers)
+        p / float(math.factorial(4 * j + i)) for i, p in enumerate(powers) if i or j
     )
     last = 4 if a.dtype == jnp.float64 else 2
     total = four_terms(last)
     for j in reversed(range(last)):
         total = four_terms(j) + fourth @ total
-    return repeated(
-        lambda _, e: e @ e, total, jnp.minimum(count, 64).astype(jnp.int32), True, (8, 8)
-    )
+
+    def squared(_: Array, state: Any) -> Any:
+        ones, rest = state
+        near = (jnp.abs(ones - 1 + jnp.diagonal(constant(rest))) < 0.5).astype(a.dtype)
+        rest = rest + jnp.diag(ones - near)
+        return near, rest @ rest + (near[:, None] + near[None]) * rest
+
+    start, count = (jnp.ones_like(fixed[0]), total), jnp.minimum(count, 64).astype(jnp.int32)
+    ones, rest = repeated(squared, start, count, True, (8, 8))
+    return rest + jnp.diag(ones)
 
 
 def exponential_product(

@@ -111,6 +111,13 @@ def svd(a: Float[Array, "n r"]) -> tuple[Array, Array, Array]:
     return _safe(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)))(a)
 
 
+def graded_svd(a: Float[Array, "n n"]) -> tuple[Array, Array, Array]:
+    """`svd` of rows that descend in size, each with its own rounding. It is slower."""
+    routine = functools.partial(lax.linalg.svd, full_matrices=False)
+    by_qr = functools.partial(routine, algorithm=lax.linalg.SvdAlgorithm.QR)
+    return _safe(lambda a: tuple(lax.platform_dependent(a, cpu=by_qr, default=routine)))(a)
+
+
 def orthonormalize(a: Float[Array, "n r"]) -> Float[Array, "n r"]:
     """The orthonormal factor of the thin QR decomposition, whatever the rank of `a`."""
     return _safe(lambda a: jnp.linalg.qr(a)[0])(a)

@@ -4,6 +4,9 @@ The method is that of Paige and Saunders (1982), "LSQR: an algorithm for sparse 
 sparse least squares". It bidiagonalises `A` and never multiplies by `AᵀA`, so its rounding is that
 of an orthogonal method. It starts from zero and stays in the row space, so it finds the shortest
 solution.
+
+Columns of unlike lengths slow it, and its tolerance overlooks the short ones. Scaling them mends
+both, but changes which solution is the shortest. So that is done where there is only one.
 """
 
 from typing import NamedTuple
@@ -13,8 +16,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from structops._core.derivatives import reciprocal
+from structops._core.errors import any_over_vmap
+from structops.linalg._numerics.graded import column_gains
 from structops.linalg._numerics.krylov.iterated import Iterated
-from structops.linalg._numerics.norms import Map, column_scale, non_finite, probe
+from structops.linalg._numerics.norms import Map, column_scale, non_finite, probe, relative_norm
+
+_SPREAD = 32  # Columns whose lengths differ by less are left as they are.
 
 
 class _State(NamedTuple):
@@ -28,6 +35,57 @@ class _State(NamedTuple):
     norm: Float[Array, " k"]  # A lower bound on that of `A`.
     active: Bool[Array, " k"]
     steps: Int[Array, ""]
+
+
+class Columns(NamedTuple):
+    """Those of a tall matrix. They are levelled by `gains` if they are spread and independent."""
+
+    gains: Float[Array, " n"]
+    are_spread: Bool[Array, ""]
+    are_levelled: Bool[Array, ""]
+
+
+def judge_columns(
+    matmul: Map, rmatmul: Map, lengths: Float[Array, " n"], rows: int, aim: float, max_steps: int
+) -> Columns:
+    """They are independent if random vectors are found again from their images."""
+    gains, are_spread = column_gains(lengths, rows, _SPREAD)
+    d = gains[:, None]
+    z = jnp.where(d > 0, jax.random.normal(jax.random.key(0), (len(d), 3), d.dtype), 0)
+
+    def are_independent() -> Array:
+        forth, back = lambda x: matmul(d * x), lambda y: d * rmatmul(y)
+        return _length(lsqr(forth, back, forth(z), aim, max_steps).x - z).max() < aim**0.25
+
+    passed = jax.lax.cond(any_over_vmap(are_spread), are_independent, lambda: are_spread)
+    return Columns(gains, are_spread, are_spread & passed)
+
+
+def levelled_lsqr(
+    matmul: Map, rmatmul: Map, flipped: bool, columns: Columns, b: Array, aim: float, max_steps: int
+) -> Iterated:
+    """`lsqr` for the tall matrix that has these `columns`, or if `flipped` for its transpose.
+
+    Where they are spread but stay so, a second pass fits the residual with levelled columns. That
+    would not give the shortest solution, so it only shows whether the first overlooked anything.
+    """
+    gains, are_spread, are_levelled = columns.gains[:, None], *columns[1:]
+    d = jnp.where(are_levelled, gains, 1)
+    if flipped:
+        return lsqr(lambda y: d * rmatmul(y), lambda x: matmul(d * x), d * b, aim, max_steps)
+
+    def run(d: Array, b: Array) -> Iterated:
+        found = lsqr(lambda x: matmul(d * x), lambda y: d * rmatmul(y), b, aim, max_steps)
+        return found._replace(x=d * found.x)
+
+    def overlooked() -> Array:
+        more = run(gains, b - matmul(found.x)).x
+        fit = relative_norm(matmul(more), b)
+        return jnp.maximum(fit, jnp.where(fit > 10 * aim, relative_norm(more, found.x), 0)) ** 2
+
+    found, doubt = run(d, b), are_spread & ~are_levelled
+    share = jax.lax.cond(any_over_vmap(doubt), overlooked, lambda: found.residual)
+    return found._replace(residual=jnp.maximum(found.residual, jnp.where(doubt, share, 0)))
 
 
 def lsqr(matmul: Map, rmatmul: Map, b: Float[Array, "m k"], aim: float, max_steps: int) -> Iterated:

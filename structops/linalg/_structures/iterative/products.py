@@ -1,23 +1,32 @@
 """What an iteration's products cost, and how to make many of them quicker."""
 
+import functools
 import math
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Int
 
+from structops._core.indices import picked, unfolded
 from structops.linalg._protocol.factor import Factor
 from structops.operators._base import Operator, symmetry, with_symmetry
 from structops.operators._composites.scaled import unscale
 from structops.operators._composites.sum import split_diagonal
+from structops.operators._indexing.known import Known
 from structops.operators._matrices.dense import Dense
 from structops.operators._matrices.derivative import linearized
 from structops.operators._matrices.kernel import Kernel
 from structops.operators._matrices.sparse import Sparse, summed_at, unchecked_sparse
+from structops.operators._recognition.entries import has_moved
+from structops.operators._structure import Structure
 
 _HANDS = 8
 _MANY_ENTRIES = 1000
+_WIDTHS = 1, 2, 4, 8, 16
+_SUM = 2  # Adding a chunk to its row costs as much as so many of its slots.
 
 
 def has_full_products(op: Operator) -> bool:
@@ -41,24 +50,90 @@ def gershgorin_ends(op: Operator) -> Float[Array, "2 2"] | None:
     return jnp.array([[quotients.min(), quotients.max()], [(d - radii).min(), (d + radii).max()]])
 
 
-def for_many_products(op: Operator) -> Operator:
-    """`op`, with its derivatives linearised and the entries of its sparse parts dealt out.
+class _Chunks(NamedTuple):
+    """The entries of each row, in chunks of one width. Without `rows`, each row is one chunk."""
 
-    Neighbours then differ in row: on a CPU a sum must wait for the last one that went to the same
-    place. The positions become unsigned too, which spares each product a look for negative ones.
+    values: Float[Array, "chunks width"]
+    columns: Int[Array, "chunks width"]
+    rows: Int[Array, " chunks"] | None
+
+    @staticmethod
+    def of(values: Array, rows: Known, columns: Known, shape: tuple[int, ...]) -> "_Chunks":
+        places, *positions = (
+            a if a is None else unfolded(a) for a in _layout(rows, columns, shape)
+        )
+        return _Chunks(picked(jnp.pad(values, (0, 1)), places), *positions)
+
+    def times(self, x: Float[Array, "n k"], m: int) -> Float[Array, "m k"]:
+        sums = jnp.sum(self.values.astype(x.dtype)[..., None] * picked(x, self.columns), axis=1)
+        return sums if self.rows is None else summed_at((m, x.shape[1]), sums, self.rows)
+
+
+@functools.lru_cache(4)
+def _layout(rows: Known, columns: Known, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
+    """Each slot's entry, or one past the last, then each slot's column and each chunk's row."""
+    real = np.flatnonzero((rows.array < shape[0]) & (columns.array < shape[1]))
+    order = real[np.argsort(rows.array[real], kind="stable")]
+    sizes = np.bincount(rows.array[real], minlength=shape[0])
+    width = min(_WIDTHS, key=lambda width: (-(-sizes // width)).sum() * (width + _SUM))
+    counts, most = -(-sizes // width), max(sizes.max(), 1)
+    owners: Any = np.repeat(np.arange(shape[0], dtype=np.int32), counts)
+    if most <= _WIDTHS[-1] and most * shape[0] <= len(owners) * (width + _SUM):
+        width, counts, owners = most, np.ones_like(sizes), None
+    places = np.full(counts.sum() * width, len(rows.array), np.int32)
+    gaps = counts * width - sizes
+    places[np.arange(len(order)) + np.repeat(np.cumsum(gaps) - gaps, sizes)] = order
+    places = places.reshape(-1, width)
+    return places, np.append(columns.array, np.int32(0))[places], owners
+
+
+class _Chunked(Structure):
+    """A sparse matrix whose products are mostly gathers, which unlike scatters use every core."""
+
+    forth: _Chunks
+    back: _Chunks
+    _shape: tuple[int, int] = eqx.field(static=True)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return self._shape
+
+    def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
+        return self.forth.times(x, self._shape[0])
+
+    def _transpose(self) -> Operator:
+        return _Chunked(self.back, self.forth, self._shape[::-1])
+
+
+def _chunked(op: Sparse) -> Operator:
+    (rows, columns), shape = cast(Any, op._known), op.matrix_shape
+    values = jnp.where(has_moved(op), jnp.nan, op._arrays[0])
+    forth = _Chunks.of(values, rows, columns, shape)
+    back = forth if op.is_symmetric else _Chunks.of(values, columns, rows, shape[::-1])
+    return _Chunked(forth, back, shape)
+
+
+def _dealt(op: Sparse) -> Operator:
+    """Neighbours now differ in row: on a CPU a sum waits for the last one to the same place.
+
+    The positions become unsigned too, which spares each product a look for negative ones.
     """
 
     def deal(a: Array) -> Array:
         even = len(a) // _HANDS * _HANDS
         return jnp.concatenate([a[:even].reshape(_HANDS, -1).T.ravel(), a[even:]])
 
-    def dealt(part: Any) -> Any:
+    rows, columns = (deal(a).astype(jnp.uint32) for a in (op.rows, op.columns))
+    return unchecked_sparse(deal(op.values), rows, columns, op.matrix_shape)
+
+
+def for_many_products(op: Operator) -> Operator:
+    """`op`, with its derivatives linearised and the entries of its sparse parts laid out anew."""
+
+    def one(part: Any) -> Any:
         if not isinstance(part, Sparse) or part.batch_shape or len(part.values) < _MANY_ENTRIES:
             return part
-        rows, columns = (deal(a).astype(jnp.uint32) for a in (part.rows, part.columns))
-        found = unchecked_sparse(deal(part.values), rows, columns, part.matrix_shape)
-        return with_symmetry(found, symmetry(part))
+        is_known = part._known and all(k and k.array.ndim == 1 for k in part._known)
+        return with_symmetry((_chunked if is_known else _dealt)(part), symmetry(part))
 
-    return jax.tree.map(
-        dealt, linearized(op), is_leaf=lambda part: isinstance(part, Sparse | Factor)
-    )
+    return jax.tree.map(one, linearized(op), is_leaf=lambda part: isinstance(part, Sparse | Factor))

@@ -4,8 +4,7 @@ Damping stacks `damp * I` beneath a tall matrix, or beside a wide one. So every 
 product with a pseudo-inverse, and no method squares the condition number.
 """
 
-import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -14,8 +13,9 @@ from jaxtyping import Array, Float
 
 from structops._core.arrays import full_precision, own_settings, stored_bytes
 from structops._core.derivatives import constant, reciprocal
-from structops.linalg._numerics.krylov.lsqr import lsqr
-from structops.linalg._numerics.norms import Tolerance, non_finite
+from structops.linalg._numerics.graded import column_lengths
+from structops.linalg._numerics.krylov.lsqr import Columns, judge_columns, levelled_lsqr
+from structops.linalg._numerics.norms import Tolerance, column_scale, non_finite
 from structops.linalg._protocol.plan import Plan
 from structops.linalg._protocol.report import Report, Status, checked, first_failure
 from structops.linalg._safeguards.check import check_iteration
@@ -24,14 +24,18 @@ from structops.linalg._structures.iterative.factor import are_many
 from structops.linalg._structures.iterative.products import for_many_products
 from structops.linalg._structures.singular.triplets import (
     Triplets,
+    Use,
     dense_triplets,
     is_quick,
     structured_triplets,
 )
 from structops.operators._base import Operator, transpose
+from structops.operators._composites.scaled import unscale
 from structops.operators._exact import exact
+from structops.operators._matrices.sparse import Sparse
 
 _MOST_STEPS = 20_000
+_PROBES = 8
 
 
 class _Stacked(eqx.Module):
@@ -55,41 +59,81 @@ class _Stacked(eqx.Module):
 
 
 class Method(eqx.Module):
-    """The `triplets` of the tall matrix, or without them, the settings of LSQR."""
+    """The `triplets` of the tall matrix, or without them, what LSQR needs."""
 
     triplets: Triplets | None
-    aim: float = eqx.field(static=True)
-    max_steps: int = eqx.field(static=True)
-    falls_back: bool = eqx.field(static=True)
+    ready: Operator | None = None  # The tall matrix, for many products.
+    columns: Columns | None = None
+    aim: float = eqx.field(static=True, default=0.0)
+    max_steps: int = eqx.field(static=True, default=0)
+    falls_back: bool = eqx.field(static=True, default=False)
 
     @staticmethod
-    def of(op: Operator, plan: Plan, rtol: float | None, max_steps: int | None) -> "Method":
+    def of(
+        op: Operator, plan: Plan, damp: Array | None, rtol: float | None, max_steps: int | None
+    ) -> "Method":
         (m, n), fits = sorted(op.matrix_shape, reverse=True), not plan.excess(op)
-        op = constant(op if op.matrix_shape[0] == m else transpose(op))
-        found = structured_triplets(op, plan.replace(max_rows=0), cut=True)
+        op, damp = constant((op if op.matrix_shape[0] == m else transpose(op), damp))
+        found = structured_triplets(op, plan.replace(max_rows=0), _use(damp))
         is_direct = is_quick(op) or are_many(plan.columns, n) or stored_bytes(op) >= 4 * m * n
         if found is None and fits and is_direct:
-            found = dense_triplets(op, plan.dtype, cut=True)
-        falls_back = fits and max_steps is None
+            found = dense_triplets(op, plan.dtype, _use(damp))
+        if found is not None:
+            return Method(found)
+        falls_back, usual = fits and max_steps is None, 1e-12 if plan.dtype == jnp.float64 else 1e-6
         steps = max_steps or (min(4 * n, _MOST_STEPS) if falls_back else _MOST_STEPS)
-        return Method(
-            found, rtol or (1e-12 if plan.dtype == jnp.float64 else 1e-6), steps, falls_back
-        )
+        ready = for_many_products(exact(op))
+        a, lengths = _Stacked(ready, damp, False), _lengths(op, ready, plan.dtype)
+        lengths = lengths if damp is None else jnp.hypot(lengths, damp)
+        columns = judge_columns(a.matmul, a.T.matmul, lengths, m, usual, steps)
+        return Method(None, ready, columns, rtol or usual, steps, falls_back)
 
     def solve(self, a: _Stacked, b: Float[Array, "m k"]) -> tuple[Float[Array, "n k"], Report]:
         """`pinv(a) @ b`, for constants."""
         if self.triplets is not None:
             return _by_triplets(self.triplets, a, b)
-        quick = dataclasses.replace(a, tall=for_many_products(exact(a.tall)))
-        found = lsqr(quick.matmul, quick.T.matmul, b, self.aim, self.max_steps)
+        tall, columns = _Stacked(cast(Operator, self.ready), a.damp, False), cast(Any, self.columns)
+        found = levelled_lsqr(
+            tall.matmul, tall.T.matmul, a.flipped, columns, b, self.aim, self.max_steps
+        )
         x, report = found.x, check_iteration(found, Tolerance(self.aim, self.aim))
         if not self.falls_back:
             return x, report
         return or_else(is_curable(report.status), x, report, _by_forming, a, b)
 
+    def unreached(self, a: _Stacked, b: Array, residual: Array) -> Array:
+        """The part of `b` outside the range of `a`, which is the `residual` of its fit.
+
+        For a wide matrix that is mostly rounding, which rows of unlike sizes would magnify.
+        """
+        if not a.flipped:
+            return residual
+        if self.triplets is None:
+            gains, _, are_levelled = cast(Columns, self.columns)
+            return jnp.where(are_levelled, jnp.where(gains[:, None] > 0, 0, b), residual)
+        _, values, v, _ = self.triplets
+        outside = b - v._matmul(jnp.where(values[:, None] > 0, v._rmatmul(b), 0))
+        return outside if a.damp is None else jnp.where(a.damp == 0, outside, 0)
+
+
+def _use(damp: Array | None) -> Use:
+    return "undamped" if damp is None else "damped"
+
+
+def _lengths(op: Operator, ready: Operator, dtype: Any) -> Float[Array, " n"]:
+    """Those of the columns, to within a small factor."""
+    (m, n), (scale, core) = op.matrix_shape, unscale(op)
+    if isinstance(core, Sparse):
+        values, _, columns = core._arrays
+        unit = column_scale(values[:, None]).astype(dtype)
+        squares = jnp.zeros(n, dtype).at[columns].add((values / unit) ** 2, mode="drop")
+        return jnp.abs(scale) * unit * jnp.sqrt(squares)
+    z = jax.random.normal(jax.random.key(0), (m, _PROBES), dtype)
+    return column_lengths(ready._rmatmul(z).T) / _PROBES**0.5
+
 
 def _by_forming(a: _Stacked, b: Array) -> tuple[Array, Report]:
-    return _by_triplets(dense_triplets(a.tall, b.dtype, cut=True), a, b)
+    return _by_triplets(dense_triplets(a.tall, b.dtype, _use(a.damp)), a, b)
 
 
 def _by_triplets(found: Triplets, a: _Stacked, b: Array) -> tuple[Array, Report]:
@@ -140,6 +184,7 @@ def _solution_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     moved, tilt, turn = jnp.zeros_like(b) if d_b is None else d_b, *[jnp.zeros_like(x)] * 2
     if jax.tree.leaves(d_a):
         r, y = b - a.matmul(x), _solution(a.T, x, _checked(method, a.T, constant(x)), method)
+        r += constant(method.unreached(a, b, r) - r)
         products = lambda a: (a.matmul(x), a.T.matmul(r), a.T.matmul(y))
         changes = eqx.filter_jvp(products, (a,), (d_a,))[1]
         if changes[0] is not None:
@@ -162,8 +207,9 @@ def _augmented(method: Method, a: _Stacked, f: Array, g: Array) -> tuple[Array, 
 
     def solve(_: Any, sides: Array) -> Array:
         with own_settings():
-            x = _checked(method, a, sides[:m] - _checked(method, a.T, sides[m:]))
-            return jnp.concatenate([sides[:m] - constant(a).matmul(x), x])
+            f, h, fixed = sides[:m], _checked(method, a.T, sides[m:]), constant(a)
+            x = _checked(method, a, f - h)
+            return jnp.concatenate([h + method.unreached(fixed, f, f - h - fixed.matmul(x)), x])
 
     product = lambda v: jnp.concatenate([v[:m] + a.matmul(v[m:]), a.T.matmul(v[:m])])
     found = jax.lax.custom_linear_solve(product, jnp.concatenate([f, g]), solve, symmetric=True)

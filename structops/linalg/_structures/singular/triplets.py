@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 from structops._core.arrays import TooLargeError
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.eigenvectors import dense_svd
-from structops.linalg._numerics.norms import non_finite, rounding_level
+from structops.linalg._numerics.graded import graded_svd, without_rounding
+from structops.linalg._numerics.norms import non_finite
 from structops.linalg._protocol.plan import Plan
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.operators import _simplify
@@ -25,6 +26,11 @@ from structops.operators._matrices.zero import Zero
 from structops.operators._recognition.low_rank import as_thin
 
 _QUICK_WORK = 2**26  # Up to this `m * n * min(m, n)`, a dense decomposition beats an iteration.
+
+# All values, with derivatives; the largest; or those of a solve, in which a value within rounding
+# is zero. Those for "undamped" need only give the pseudo-inverse, and with `v` the row space.
+Use = Literal["whole", "leading", "damped", "undamped"]
+_SOLVES = "damped", "undamped"
 
 
 class Triplets(NamedTuple):
@@ -41,39 +47,31 @@ def is_quick(op: Operator) -> bool:
     return m * n * min(m, n) <= _QUICK_WORK
 
 
-def structured_triplets(
-    op: Operator, plan: Plan, *, whole: bool = False, cut: bool = False
-) -> Triplets | None:
-    """`None` if `op` has no structure, or a part that is too large to form.
-
-    If `whole`, they have derivatives. With `cut`, a value within the rounding of the decomposition
-    that gave it is zero.
-    """
-    part = functools.partial(_of_part, whole=whole, cut=cut)
+def structured_triplets(op: Operator, plan: Plan, use: Use) -> Triplets | None:
+    """`None` if `op` has no structure, or a part that is too large to form."""
     try:
-        return _by_structure(op, plan, part, whole, cut)
+        return _by_structure(op, plan, use)
     except TooLargeError:
         return None
 
 
-def _of_part(op: Operator, plan: Plan, *, whole: bool, cut: bool) -> Triplets:
-    if (found := structured_triplets(op, plan, whole=whole, cut=cut)) is not None:
+def _of_part(use: Use, op: Operator, plan: Plan) -> Triplets:
+    if (found := structured_triplets(op, plan, use)) is not None:
         return found
     if plan.excess(op) or min(op.matrix_shape) > plan.for_parts().max_rows:
         raise TooLargeError("A part is too large to form.")
-    return dense_triplets(op, plan.dtype, cut=cut)
+    return dense_triplets(op, plan.dtype, use)
 
 
-def _by_structure(
-    op: Operator, plan: Plan, part: functools.partial[Triplets], whole: bool, cut: bool
-) -> Triplets | None:
+def _by_structure(op: Operator, plan: Plan, use: Use) -> Triplets | None:
+    part, whole, cut = functools.partial(_of_part, use), use == "whole", use in _SOLVES
     (m, n), dtype, fine = op.matrix_shape, plan.dtype, Report.exact(0, plan.dtype)
     if not m * n or (isinstance(op, Zero) and not whole):
         return Triplets(Zero(m, 0), jnp.zeros(0, dtype), Zero(n, 0), fine)
     if is_diagonal(op):
         d = op._diagonal().astype(dtype)
         return Triplets(Diagonal(_sign(d)), jnp.abs(d), Identity(n, dtype), fine)
-    if isinstance(op, Scaled) and (inner := _by_structure(op.op, plan, part, whole, cut)):
+    if isinstance(op, Scaled) and (inner := _by_structure(op.op, plan, use)):
         scale = op.scale.astype(dtype)
         u = _simplify.scale(inner.u, _sign(scale))
         return inner._replace(u=u, values=jnp.abs(scale) * inner.values)
@@ -91,28 +89,29 @@ def _by_structure(
         outer = thin.outer(dtype)
         left, right = map(lapack.orthonormalize, (outer.u, outer.right))
         core = (left.T @ outer.u * outer.each_scale) @ (outer.right.T @ right)
-        u, values, v, report = dense_triplets(Dense(core), dtype)
-        values = _cut(values, max(m, n)) if cut else values
+        u, values, v, report = dense_triplets(Dense(core), dtype, "leading")
+        values = without_rounding(values, max(m, n)) if cut else values
         return Triplets(Dense(left @ u._dense()), values, Dense(right @ v._dense()), report)
     if op.is_symmetric and not is_quick(op):
         with contextlib.suppress(TooLargeError):
             values, v, report = plan.replace(max_rows=0).spectrum(op)
-            sizes = _cut(jnp.abs(values), n) if cut else jnp.abs(values)
+            sizes = without_rounding(jnp.abs(values), n) if cut else jnp.abs(values)
             return Triplets(Product([v, Diagonal(_sign(values))]), sizes, v, report)
     return None
 
 
-def dense_triplets(op: Operator, dtype: jnp.dtype, *, cut: bool = False) -> Triplets:
-    a = op._dense().astype(dtype)
+def dense_triplets(op: Operator, dtype: jnp.dtype, use: Use) -> Triplets:
+    a, (m, n) = op._dense().astype(dtype), op.matrix_shape
     broken = non_finite(a)
-    u, values, vh = lapack.svd(jnp.where(broken, 0, a))
-    u, values, v = dense_svd(a, u, values, vh.T)
     report = Report.exact(first_failure((broken, Status.NON_FINITE)), dtype)
-    return Triplets(Dense(u), _cut(values, max(a.shape)) if cut else values, Dense(v), report)
-
-
-def _cut(values: Float[Array, " r"], size: int) -> Float[Array, " r"]:
-    return jnp.where(values <= rounding_level(size, values.dtype) * values.max(), 0, values)
+    finite = jnp.where(broken, 0, a)
+    if use not in _SOLVES:
+        u, values, vh = lapack.svd(finite)
+        u, values, v = dense_svd(a, u, values, vh.T)
+        return Triplets(Dense(u), values, Dense(v), report)
+    u, turn, values, v = graded_svd(finite.T if m < n else finite, use == "damped" or m < n)
+    sides: list[Operator] = [Product([Dense(u), Dense(turn)]), Dense(v)]
+    return Triplets(sides[m < n], values, sides[m >= n], report)
 
 
 def _sign(x: Array) -> Array:
