@@ -1,6 +1,7 @@
 """Least squares, singular values, the low end of a spectrum and the heat kernel, beside SciPy.
 
-Both sides get one sparse matrix in float64. The matrix is an argument of our compiled function.
+Both sides get one sparse matrix in float64. Our compiled function takes it as an argument, or closes
+over it, and then knows its positions.
 """
 
 import sys
@@ -28,6 +29,13 @@ def compare(name, ours, args, theirs, error):
         f"{name}: {time * 1e3:.0f} ms, SciPy {peer * 1e3:.0f} ms, ratio {time / peer:.2f}; "
         f"errors {error(found):.0e} and {error(expected):.0e}; compiling {compiling:.1f} s"
     )
+
+
+def both_ways(name, ours, a, args, theirs, error):
+    op = as_operator(a)
+    compare(f"{name}, an argument", ours, (op, *args), theirs, error)
+    scaled = lambda scale, *args: ours(scale * op, *args)
+    compare(f"{name}, closed over", scaled, (1.0, *args), theirs, error)
 
 
 def as_operator(a):
@@ -64,7 +72,7 @@ def least_squares():
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if error(lsmr(middle)) <= reached else (middle, high)
-    compare("lstsq", so.lstsq, (as_operator(a), b), lambda: lsmr(high), error)
+    both_ways("lstsq", so.lstsq, a, (b,), lambda: lsmr(high), error)
 
 
 def singular_values():
@@ -72,7 +80,7 @@ def singular_values():
     svds = lambda tol: np.sort(sla.svds(a, 5, tol=tol, rng=0)[1])[::-1]
     ours = lambda op: so.svd(op, 5)[1]
     # SciPy squares its `tol`, so this is our residual of 1e-10.
-    compare("svd, k=5", ours, (as_operator(a),), lambda: svds(1e-5), relative(svds(0)))
+    both_ways("svd, k=5", ours, a, (), lambda: svds(1e-5), relative(svds(0)))
 
 
 def heat_kernel():

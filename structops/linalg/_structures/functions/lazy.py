@@ -36,6 +36,8 @@ from structops.linalg._structures.iterative.products import for_many_products, g
 from structops.linalg._structures.roots import Formable
 from structops.operators._base import Operator, Symmetry, transpose
 from structops.operators._exact import exact
+from structops.operators._indexing.known import forgotten
+from structops.operators._matrices.derivative import linearized
 
 _CHUNK_ENTRIES = 2**22
 
@@ -79,7 +81,7 @@ class MatrixFunction(Formable):
     falls_back: bool = eqx.field(static=True)
 
     def _set(self, op: Operator, f: Elementwise | None, plan: Plan, rtol: float | None) -> None:
-        self.op, self.f, self.throw = op, f, plan.throw
+        self.op, self.f, self.throw = forgotten(op), f, plan.throw  # Loading may move positions.
         self.rtol, self.falls_back = Settings.of(rtol, None, plan.dtype).rtol, not plan.excess(op)
         self._symmetry = Symmetry.NONE if f is None else Symmetry.SYMMETRIC
 
@@ -142,8 +144,9 @@ class SeriesFunction(MatrixFunction):
 
     def __init__(self, op: Operator, f: Elementwise, plan: Plan, rtol: float | None) -> None:
         self._set(op, f, plan, rtol)
+        fixed = constant(self.op)
         start = jax.random.normal(jax.random.key(0), (len(op), 1), plan.dtype)
-        matmul, known = for_many_products(constant(op))._matmul, gershgorin_ends(constant(op))
+        matmul, known = for_many_products(fixed)._matmul, gershgorin_ends(fixed)
         self.ends = enclose(matmul, start, constant(f), self.rtol, op.is_psd, known)
         report = Report.exact(first_failure((non_finite(self.ends), Status.NON_FINITE)), plan.dtype)
         report = if_symmetric(op, report, plan.dtype)
@@ -205,7 +208,7 @@ class Exponential(MatrixFunction):
 
     def __init__(self, op: Operator, plan: Plan) -> None:
         self._set(op, None, plan, None)
-        op, z = constant(op), probe(len(op), plan.dtype)[:, None]
+        op, z = linearized(constant(op)), probe(len(op), plan.dtype)[:, None]
         self.centre = centre = jnp.vdot(z, op._matmul(z)) / jnp.vdot(z, z)
         forth, back = (lambda v, fn=fn: fn(v) - centre * v for fn in (op._matmul, op._rmatmul))
         self.radius = 1.2 * largest_gain(lambda v: back(forth(v)), len(op), plan.dtype) ** 0.5

@@ -44,7 +44,7 @@ def shifted_factor(op: Operator, shift: Float[Array, ""], plan: Plan) -> Factor 
         found = plan.replace(columns=_SOLVES).structured_factor(shifted)
         if found is not None and not found.is_iterative:
             return found
-    if isinstance(plan.general_solver(shifted), Cholesky):
+    if isinstance(plan.replace(kept=True).general_solver(shifted), Cholesky):
         return plan.replace(solver=Cholesky()).factor(shifted)
     return None
 

@@ -88,6 +88,7 @@ class Method(eqx.Module):
         columns = judge_columns(a.matmul, a.T.matmul, lengths, m, usual, steps)
         return Method(None, ready, columns, rtol or usual, steps, falls_back)
 
+    @eqx.filter_jit
     def solve(self, a: _Stacked, b: Float[Array, "m k"]) -> tuple[Float[Array, "n k"], Report]:
         """`pinv(a) @ b`, for constants."""
         if self.triplets is not None:
