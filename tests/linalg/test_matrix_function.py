@@ -11,7 +11,7 @@ import scipy.sparse
 
 import structops as so
 from tests.linalg.spectra import families, run, slope, value_and_slopes, with_spectrum
-from tests.operators.zoo import assert_close
+from tests.operators.zoo import assert_close, rbf
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 slow = pytest.mark.full(optimized=False)
@@ -129,6 +129,36 @@ def test_the_heat_kernel_of_a_sparse_graph(rng):
         allowed = max(1e-5, np.finfo("f").eps * t * np.linalg.norm(dense, 2))
         error = np.linalg.norm(product - scipy.linalg.expm(-t * dense) @ x)
         assert error <= allowed * np.linalg.norm(x)
+
+
+@slow
+def test_a_ragged_kernel_has_a_function_for_each_segment(x64, rng):
+    xs = [rng.normal(size=n) for n in (3, 0, 1, 4)]
+    x, weights = so.Ragged.from_list(xs, capacity=9), rng.normal(size=(2, 9, 9))
+
+    def ours(t):
+        op = so.Kernel(so.kernels.RBF(t), x).add_diagonal(0.1)
+        both = so.matrix_function(lambda w: jnp.log(t * w), op), so.expm(-op)
+        return jnp.stack([so.block_diag(one).to_dense() for one in both])
+
+    def expected(t):
+        blocks = [rbf(a, a, t) + 0.1 * np.eye(len(a)) for a in xs if len(a)]
+        functions = lambda w: np.log(t * w), lambda w: np.exp(-w)
+        each = lambda f: scipy.linalg.block_diag(*(exact(f, a) for a in blocks), 0)
+        return np.stack([each(f) for f in functions])
+
+    value, gradient = run(jax.value_and_grad(lambda t: jnp.sum(ours(t) * weights)), 1.0)
+    assert_close(value, np.sum(expected(1) * weights), 1e-13)
+    assert_close(gradient, np.sum(slope(expected) * weights), 1e-7)
+    assert "4 × dense" in so.explain(so.Kernel(so.kernels.RBF(), x), call=so.expm)
+
+
+def test_expm_keeps_slow_rates_or_is_refused():
+    stiff = np.array([[-1e6, 1e6, 0], [0, -1e-2, 1e-2], [0, 0, 0]])
+    lost = 1e7 * np.array([[-1, 1, 0], [1, -2, 1], [0, 1, -1]])
+    found = run(lambda a: so.expm(a, throw=False).to_dense(), np.float32([stiff, lost]))
+    assert_close(found[0], scipy.linalg.expm(stiff), 1e-6)
+    assert np.isnan(found[1]).all()
 
 
 def test_failures():

@@ -167,11 +167,11 @@ def test_lsqr(dtype, by_products, rng):
 
 @slow
 def test_lsqr_falls_back_or_raises(x64, by_products, rng):
-    d, b = np.geomspace(1, 1e-9, 40), rng.normal(size=50)
-    op = so.Sparse(d, np.arange(40), np.arange(40), (50, 40))
+    a, b = np.vstack([np.ones(40), np.diag(np.geomspace(1, 1e-9, 40))]), rng.normal(size=41)
+    op = scipy.sparse.coo_array(a)
     x, info = so.lstsq(op, b, return_info=True)
     assert info.fallback
-    np.testing.assert_allclose(x, b[:40] / d, 1e-6)
+    assert_close(x, damped(a, b, 0), 1e-6)
     with pytest.raises(RuntimeError, match="least-squares solution has not converged"):
         so.lstsq(op, b, max_steps=3)
 

@@ -60,7 +60,7 @@ def inv(
     if isinstance(op, RaggedKernel):
         check_direct(solver)
         inverse = SegmentInverse(op._square("inv"), solver, Planner)
-        return _by_segment("inverse", inverse, None, return_info, throw)
+        return by_segment("inverse", inverse, None, return_info, throw)
     return _call("inverse", as_square(op, "inv"), solver, None, return_info, throw)
 
 
@@ -113,7 +113,7 @@ def sqrt(
                 f"solver must be None for sqrt of a ragged kernel, but got {solver!r}. An "
                 "iterative solver takes op[i], or so.block_diag(op)."
             )
-        return _by_segment("root", SegmentSqrt(op._square("sqrt")), None, return_info, throw)
+        return by_segment("root", SegmentSqrt(op._square("sqrt")), None, return_info, throw)
     return _call("root", as_square(op, "sqrt"), solver, None, return_info, throw)
 
 
@@ -157,13 +157,13 @@ def cholesky(
     """
     max_bytes = as_positive(max_bytes, "max_bytes")
     if isinstance(op, RaggedKernel):
-        return _by_segment(
+        return by_segment(
             "cholesky", SegmentCholesky(op._square("cholesky")), max_bytes, return_info, throw
         )
     return _call("cholesky", as_square(op, "cholesky"), None, max_bytes, return_info, throw)
 
 
-def _by_segment(
+def by_segment(
     task: str, function: SegmentFunction, max_bytes: float | None, return_info: bool, throw: bool
 ) -> Any:
     """A function of a ragged kernel. A segment that fails is NaN in every later result."""
@@ -188,7 +188,7 @@ def _check(function: SegmentFunction) -> Report:
     return Report.exact(function.each_status(), function.dtype)
 
 
-_WORDING = {"inverse": "solve", "cholesky": "solve", "root": "sqrt"}
+_WORDING = {"inverse": "solve", "cholesky": "solve", "root": "sqrt", "function": "function"}
 
 
 def _call(

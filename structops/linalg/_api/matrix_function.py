@@ -10,17 +10,17 @@ from jaxtyping import Array
 from structops._core.arrays import result_dtype
 from structops._core.closure import hoist
 from structops._core.derivatives import constant
-from structops.linalg._api.entry import Square, finish, unless_failed
-from structops.linalg._api.svd import as_rectangle
+from structops.linalg._api.entry import Square, as_square, finish, unless_failed
+from structops.linalg._api.functions import by_segment
 from structops.linalg._plan import Planner
 from structops.linalg._protocol.compiled import compiled
 from structops.linalg._protocol.plan import Made, Plan
 from structops.linalg._protocol.report import raising
 from structops.linalg._protocol.solvers import as_positive
-from structops.linalg._structures.functions.choice import Task, function_of
+from structops.linalg._structures.functions.choice import SegmentMatrixFunction, Task, function_of
 from structops.linalg._structures.functions.lazy import Elementwise
-from structops.operators._algebra import check_square
 from structops.operators._base import Operator
+from structops.operators._ragged.kernel import RaggedKernel
 
 
 def matrix_function(
@@ -41,7 +41,7 @@ def matrix_function(
 
     Args:
         f: A JAX function from one real number to another.
-        op: A symmetric operator, or a batch. It may be indefinite.
+        op: A symmetric operator, a batch, or a ragged kernel. It may be indefinite.
         rtol: By default 1e-5 in float32 and 1e-10 in float64.
         max_bytes: The largest dense matrix to form where the series fails, as in `Cholesky`.
         return_info: Whether to return `(result, info)`. It does not cover later products.
@@ -72,7 +72,7 @@ def expm(
     steps, as in Al-Mohy and Higham (2011), "Computing the action of the matrix exponential".
 
     Args:
-        op: A square operator, or a batch.
+        op: A square operator, a batch, or a ragged kernel.
         max_bytes: As in `matrix_function`.
         return_info: As in `matrix_function`.
         throw: As in `matrix_function`.
@@ -90,8 +90,8 @@ def _call(
     name: str, f: Any, op: Any, rtol: Any, max_bytes: Any, return_info: bool, throw: bool
 ) -> Any:
     rtol, max_bytes = as_positive(rtol, "rtol", below=1), as_positive(max_bytes, "max_bytes")
-    op = as_rectangle(op, name)
-    check_square(op, name)
+    is_ragged = isinstance(op, RaggedKernel)
+    op = op._square(name) if is_ragged else as_square(op, name)
     try:
         one = hoist(f, jax.ShapeDtypeStruct((), result_dtype(op)))
     except (TypeError, ValueError, IndexError) as error:
@@ -104,6 +104,9 @@ def _call(
             "functions, use jax.vmap."
         )
     task = Task(Elementwise(one), name == "expm", rtol)
+    if is_ragged:
+        function = SegmentMatrixFunction(op, task)
+        return by_segment("function", function, max_bytes, return_info, throw)
     return finish(_run(task, op, max_bytes, throw), return_info, throw, "function")
 
 

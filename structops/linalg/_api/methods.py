@@ -34,7 +34,9 @@ from structops.operators._composites.product import Product
 from structops.operators._composites.scaled import is_diagonal, unscaled
 from structops.operators._matrices.dense import Dense
 from structops.operators._matrices.diagonal import Diagonal
+from structops.operators._ragged.kernel import RaggedKernel
 from structops.operators._structure import is_operator
+from structops.ragged._segments import longest
 
 _CALLS = eigh, svd, lstsq, sqrt, matrix_function, expm
 _NAMES: dict[Any, str] = {
@@ -53,6 +55,10 @@ def describe(call: Any, op: Any, k: int | None = None, which: str = "largest") -
     if not any(call is known for known in _CALLS):
         names = ", ".join(f"so.{known.__name__}" for known in _CALLS)
         raise ValueError(f"call must be None or one of {names}, but got {call!r}.")
+    if isinstance(op, RaggedKernel) and call not in (svd, lstsq):
+        rows = op._square(call.__name__).rows
+        each = f"{rows.num_segments:,} × dense (up to {longest(rows):,} rows)"
+        return f"{call.__name__}:\n{each}: at most {10 * longest(rows) ** 3:.2g} flops each"
     op, lines = as_rectangle(op, "explain"), [f"{call.__name__}:"]
     if call not in (svd, lstsq):
         check_square(op, call.__name__)

@@ -152,7 +152,7 @@ _FOR_TASK: dict[str, dict[Status, str]] = {
         Status.NOT_CONVERGED: (
             "The least-squares solution has not converged: the backward error is {residual:.2g} "
             "after {steps} steps. Raise max_steps, rtol or damp in so.lstsq, give the columns like "
-            "scales, or raise max_bytes for the dense method."
+            "scales (the rows, if op is wide), or raise max_bytes for the dense method."
         ),
     },
     "function": {
@@ -163,8 +163,9 @@ _FOR_TASK: dict[str, dict[Status, str]] = {
             "shorter time, raise rtol, or raise max_bytes for the dense method."
         ),
         Status.OVERFLOW: (
-            "The matrix function is non-finite: it overflows, or does not exist at an eigenvalue. "
-            "Rescale or shift the operator, or use float64."
+            "The matrix function is non-finite: it overflows, or does not exist at an eigenvalue, "
+            "or is an exponential that rounding decides. Rescale or shift the operator, or use "
+            "float64."
         ),
     },
     "turn": {

@@ -68,11 +68,14 @@ def levelled_lsqr(
 
     Where they are spread but stay so, a second pass fits the residual with levelled columns. That
     would not give the shortest solution, so it only shows whether the first overlooked anything.
+    The transpose has no such test, so it fails if they are spread enough to hide one.
     """
     gains, are_spread, are_levelled = columns.gains[:, None], *columns[1:]
-    d = jnp.where(are_levelled, gains, 1)
+    d, doubt = jnp.where(are_levelled, gains, 1), are_spread & ~are_levelled
     if flipped:
-        return lsqr(lambda y: d * rmatmul(y), lambda x: matmul(d * x), d * b, aim, max_steps)
+        found = lsqr(lambda y: d * rmatmul(y), lambda x: matmul(d * x), d * b, aim, max_steps)
+        hides = doubt & ((gains > 0) & (gains < jnp.finfo(b.dtype).eps ** 0.5 * gains.max())).any()
+        return found._replace(residual=jnp.maximum(found.residual, hides))
 
     def run(d: Array, b: Array) -> Iterated:
         found = lsqr(lambda x: matmul(d * x), lambda y: d * rmatmul(y), b, aim, max_steps)
@@ -83,7 +86,7 @@ def levelled_lsqr(
         fit = relative_norm(matmul(more), b)
         return jnp.maximum(fit, jnp.where(fit > 10 * aim, relative_norm(more, found.x), 0)) ** 2
 
-    found, doubt = run(d, b), are_spread & ~are_levelled
+    found = run(d, b)
     share = jax.lax.cond(any_over_vmap(doubt), overlooked, lambda: found.residual)
     return found._replace(residual=jnp.maximum(found.residual, jnp.where(doubt, share, 0)))
 

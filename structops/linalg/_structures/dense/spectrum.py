@@ -50,6 +50,12 @@ class Eigen(NamedTuple):
         return jnp.where(self.status != 0, self.status, status)
 
 
+def padded(a: Float[Array, "n n"], real: Bool[Array, " n"]) -> Float[Array, "n n"]:
+    """The padding's eigenvalues now lie above Gershgorin's bound, so they come last."""
+    bound = 2 * jnp.abs(constant(a)).sum(1).max()
+    return a + jnp.diag(jnp.where(real, 0, jnp.where(bound > 0, bound, 1)))
+
+
 def dense_spectrum(a: Float[Array, "n n"], declared_symmetric: bool, ties: Ties) -> Spectrum:
     eigen = Eigen.of(a, declared_symmetric)
     values, vectors = dense_eigh(ties, a, eigen.values, eigen.vectors)

@@ -1,5 +1,8 @@
 """How a function of one matrix is found: by its structure, or densely, or by products."""
 
+from collections.abc import Callable
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -35,7 +38,9 @@ from structops.operators._matrices.dense import Dense
 from structops.operators._matrices.diagonal import Identity
 from structops.operators._matrices.low_rank import LowRank
 from structops.operators._matrices.zero import Zero
+from structops.operators._ragged.function import Blocks, SegmentFunction
 from structops.operators._recognition.low_rank import side_by_side
+from structops.ragged._tile_loop import By
 
 
 class Task(eqx.Module):
@@ -45,6 +50,11 @@ class Task(eqx.Module):
     is_exponential: bool = eqx.field(static=True)
     rtol: float | None = eqx.field(static=True)
 
+    def symmetry_for(self, op: Operator) -> Symmetry:
+        if not self.is_exponential:
+            return Symmetry.SYMMETRIC
+        return Symmetry.PSD if op.is_symmetric else Symmetry.NONE
+
 
 def function_of(task: Task, op: Operator, plan: Plan) -> Made:
     if not len(op):
@@ -52,9 +62,30 @@ def function_of(task: Task, op: Operator, plan: Plan) -> Made:
     view = read(op)
     rules = (rule(task, view, plan) for rule in (_diagonal, _blocks, _axes, _low_rank, _general))
     found, report = next(filter(None, rules))
-    if task.is_exponential:
-        return with_symmetry(found, Symmetry.PSD if op.is_symmetric else Symmetry.NONE), report
-    return with_symmetry(found, Symmetry.SYMMETRIC), report
+    return with_symmetry(found, task.symmetry_for(op)), report
+
+
+class SegmentMatrixFunction(SegmentFunction):
+    """The task's function of each block of a ragged kernel."""
+
+    task: Task
+
+    def __init__(self, op: Blocks, task: Task) -> None:
+        self.op, self.task, self._symmetry = op, task, task.symmetry_for(op)
+
+    @property
+    def arguments(self) -> list[tuple[By, Any]]:
+        return [(By.NOTHING, self.task)]
+
+    def function(self) -> Callable[..., Any]:
+        level = symmetry(self.op)
+
+        def one(a: Array, real: Array, task: Task) -> tuple[Array, Array]:
+            f = None if task.is_exponential else task.f
+            found, report = formed_function(with_symmetry(Dense(a), level), f, real)
+            return found, report.status
+
+        return one
 
 
 def _finite(given: list[Array], found: list[Array], plan: Plan) -> Report:

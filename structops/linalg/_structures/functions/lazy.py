@@ -30,7 +30,7 @@ from structops.linalg._protocol.plan import Plan, Spectrum
 from structops.linalg._protocol.report import Report, Status, checked, first_failure, raising
 from structops.linalg._safeguards.fallback import at_once, or_else
 from structops.linalg._safeguards.verdicts import if_symmetric
-from structops.linalg._structures.dense.spectrum import Eigen
+from structops.linalg._structures.dense.spectrum import Eigen, padded
 from structops.linalg._structures.iterative.eigenpairs import Settings
 from structops.linalg._structures.iterative.products import for_many_products, gershgorin_ends
 from structops.linalg._structures.roots import Formable
@@ -57,13 +57,20 @@ def without_negative_rounding(values: Float[Array, " n"], psd: bool) -> Float[Ar
     return jnp.where((values < 0) & (values >= floor), 0, values) if psd else values
 
 
-def formed_function(op: Operator, f: Elementwise | None) -> tuple[Float[Array, "n n"], Report]:
-    """`f(op)` as an array. Without `f` it is the exponential, of any square matrix."""
+def formed_function(
+    op: Operator, f: Elementwise | None, real: Bool[Array, " n"] | None = None
+) -> tuple[Float[Array, "n n"], Report]:
+    """`f(op)` as an array. Without `f` it is the exponential, of any square matrix.
+
+    Rows that are not `real` are padding of zeros, at which `f` need not exist.
+    """
     a = op._dense().astype(op.dtype)
     if f is None:
         found, status = dense_exponential(a), first_failure((non_finite(a), Status.NON_FINITE))
     else:
-        values, vectors, status = Eigen.of(a, op.is_symmetric)
+        values, vectors, status = Eigen.of(a if real is None else padded(a, real), op.is_symmetric)
+        if real is not None:
+            values = jnp.where(jnp.arange(len(a)) < real.sum(), values, values[0])
         found = known_function(f, a, without_negative_rounding(values, op.is_psd), vectors)
     return found, Report.exact(status, a.dtype).unless(non_finite(found), Status.OVERFLOW)
 

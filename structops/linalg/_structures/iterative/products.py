@@ -84,7 +84,12 @@ def _layout(rows: Known, columns: Known, shape: tuple[int, ...]) -> tuple[Any, A
     gaps = counts * width - sizes
     places[np.arange(len(order)) + np.repeat(np.cumsum(gaps) - gaps, sizes)] = order
     places = places.reshape(-1, width)
-    return places, np.append(columns.array, np.int32(0))[places], owners
+    slots = np.append(columns.array, np.int32(0))[places]
+    if owners is None or shape[1] <= shape[0]:
+        return places, slots, owners
+    # The longer of the two vectors is the one to pass through in order.
+    turn = np.argsort(slots[:, 0], kind="stable")
+    return places[turn], slots[turn], owners[turn]
 
 
 class _Chunked(Structure):

@@ -16,7 +16,7 @@ from structops.linalg._protocol.report import Report, nan_if_failed
 from structops.linalg._protocol.solvers import Solver
 from structops.linalg._safeguards.verdicts import root_status
 from structops.linalg._structures.dense.factor import CholeskyFactor, LUFactor, dense_cholesky
-from structops.linalg._structures.dense.spectrum import Eigen, dense_root, dense_spectrum
+from structops.linalg._structures.dense.spectrum import Eigen, dense_root, dense_spectrum, padded
 from structops.linalg._structures.roots import Root
 from structops.operators._base import Operator, Symmetry, symmetry, transpose
 from structops.operators._matrices.triangular import Triangular
@@ -140,12 +140,8 @@ def segment_spectra(op: Blocks) -> tuple[Float[Array, " n"], SegmentVectors, Int
     declared, dtype, ties = op.is_symmetric, op.dtype, Ties(True, op.is_psd)
 
     def task(tile: Tile, a: Array) -> list[Array]:
-        # The padding's eigenvalues lie above Gershgorin's bound, so they come last.
-        bound = 2 * jnp.abs(constant(a)).sum(1).max()
-        padding = jnp.where(tile.row_mask, 0, jnp.where(bound > 0, bound, 1))
-        values, vectors, report = dense_spectrum(
-            (a + jnp.diag(padding)).astype(dtype), declared, ties
-        )
+        a = padded(a, tile.row_mask).astype(dtype)
+        values, vectors, report = dense_spectrum(a, declared, ties)
         return [*(nan_if_failed(x, report.status) for x in (values, vectors._dense())), report[0]]
 
     values, vectors, status = each_matrix(op, task, [], [By.ROW, By.SQUARE, By.SEGMENT])

@@ -4,6 +4,8 @@ import contextlib
 import functools
 from typing import Literal, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -14,6 +16,7 @@ from structops.linalg._numerics.graded import graded_svd, without_rounding
 from structops.linalg._numerics.norms import non_finite
 from structops.linalg._protocol.plan import Plan
 from structops.linalg._protocol.report import Report, Status, first_failure
+from structops.linalg._protocol.view import read
 from structops.operators import _simplify
 from structops.operators._base import Operator
 from structops.operators._composites.block_diagonal import BlockDiagonal
@@ -26,6 +29,7 @@ from structops.operators._matrices.zero import Zero
 from structops.operators._recognition.low_rank import as_thin
 
 _QUICK_WORK = 2**26  # Up to this `m * n * min(m, n)`, a dense decomposition beats an iteration.
+_LEAST_PART = 64  # Smaller parts are taken to round as one of this size does.
 
 # All values, with derivatives; the largest; or those of a solve, in which a value within rounding
 # is zero. Those for "undamped" need only give the pseudo-inverse, and with `v` the row space.
@@ -95,9 +99,20 @@ def _by_structure(op: Operator, plan: Plan, use: Use) -> Triplets | None:
     if op.is_symmetric and not is_quick(op):
         with contextlib.suppress(TooLargeError):
             values, v, report = plan.replace(max_rows=0).spectrum(op)
-            sizes = without_rounding(jnp.abs(values), n) if cut else jnp.abs(values)
+            sizes = _resolved(op, values, v) if cut else jnp.abs(values)
             return Triplets(Product([v, Diagonal(_sign(values))]), sizes, v, report)
     return None
+
+
+def _resolved(op: Operator, values: Float[Array, " n"], vectors: Operator) -> Float[Array, " n"]:
+    """The sizes of structured eigenvalues, or 0 within the rounding of the largest dense part.
+
+    None is rounding if all keep half of a constant that was added to the diagonal.
+    """
+    longest = max(max(a.shape, default=0) for a in jax.tree.leaves(vectors) if eqx.is_array(a))
+    sizes, shift = without_rounding(jnp.abs(values), max(longest, _LEAST_PART)), read(op).shift
+    is_definite = shift is not None and (shift > 0) & (values.min() > shift / 2)
+    return jnp.where(is_definite, values, sizes)
 
 
 def dense_triplets(op: Operator, dtype: jnp.dtype, use: Use) -> Triplets:
