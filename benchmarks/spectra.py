@@ -1,7 +1,7 @@
 """Least squares, singular values, the low end of a spectrum and the heat kernel, beside SciPy.
 
-Both sides get one sparse matrix in float64. Our compiled function takes it as an argument, or closes
-over it, and then knows its positions.
+Both sides get one sparse matrix in float64. Our compiled function takes it as an argument, or
+closes over it, and then knows its positions.
 """
 
 import sys

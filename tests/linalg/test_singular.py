@@ -1,5 +1,7 @@
 """`so.svd` and `so.lstsq`, against NumPy's and their finite differences."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -176,6 +178,44 @@ def test_lsqr_falls_back_or_raises(x64, by_products, rng):
         so.lstsq(op, b, max_steps=3)
 
 
+@slow
+@pytest.mark.parametrize("method", ["dense", "LSQR"])
+def test_a_sweep_over_conditions_and_units(method, monkeypatch, rng):
+    """Each fit is right, on the scale that its levelled columns allow, or else is refused."""
+    m, n, iterates = 300, 8, method == "LSQR"
+    if iterates:
+        module = "structops.linalg._structures.singular.least_squares"
+        monkeypatch.setattr(f"{module}.is_quick", lambda op: False)
+        monkeypatch.setattr(f"{module}.are_many", lambda *_: False)
+        monkeypatch.setattr(f"{module}.stored_bytes", lambda op: 0)
+    positions, steps = np.divmod(np.arange(m * n), n), 200 if iterates else None
+
+    @jax.jit
+    def fit(a, x, b):
+        op = so.Sparse(a.ravel(), *positions, a.shape)
+        return [so.lstsq(*pair, max_steps=steps, throw=False) for pair in ((op, b), (op.T, x))]
+
+    for cond, spread, rank in itertools.product([1, 30, 1e3], [1, 2**10, 2**20], [n, n - 1]):
+        units = 2 ** np.round(np.linspace(0, np.log2(spread), n))
+        level = with_values(np.geomspace(1, 1 / cond, rank), m).astype("f").astype(float)
+        mix = np.eye(rank)[:, np.arange(n) % rank] * units
+        inverse, a = np.linalg.pinv(mix) @ np.linalg.pinv(level), level @ mix
+        b = a @ (rng.normal(size=n) / units)
+        x = a.T @ rng.normal(size=m)
+        found = fit(*map(np.float32, (a, x, b)))
+        for one, expected in zip(found, (inverse @ b, inverse.T @ x), strict=True):
+            if not (iterates and rank < n and spread > 1 and np.isnan(one).all()):
+                error = np.linalg.norm(one - expected) / np.linalg.norm(expected)
+                assert error < (3e-3 if iterates else 2e-5 * cond), (cond, spread, rank)
+
+
+def test_small_structured_eigenvalues_are_no_rounding(rng):
+    n = 20_000
+    b = rng.normal(size=n).astype("f")
+    x = run(so.lstsq, so.LowRank(np.ones((n, 1), "f")).add_diagonal(0.1), b)
+    assert_close(x, (b - b.sum(dtype=float) / (n + 0.1)) / 0.1, 1e-5)
+
+
 def test_bad_input():
     big = so.Toeplitz(np.ones(100_000), np.ones(90_000))
     for call, error, message in [
@@ -185,6 +225,7 @@ def test_bad_input():
         (lambda: so.lstsq(np.ones((2, 3)), np.ones(3)), ValueError, r"b must have shape \(2,\)"),
         (lambda: so.lstsq(np.ones((3, 2, 1)), np.ones(2), np.ones(2)), ValueError, "damp"),
         (lambda: so.explain(big, call=jnp.exp), ValueError, "call must be"),
+        (lambda: so.explain(big, k=2), ValueError, "k is for call=so.eigh or so.svd"),
     ]:
         with pytest.raises(error, match=message):
             call()
@@ -192,3 +233,4 @@ def test_bad_input():
     np.testing.assert_allclose(x[:, 0], [1, np.nan, 0.5], 1e-6)
     assert "LSQR" in so.explain(big, call=so.lstsq)
     assert "Lanczos" in so.explain(big, call=so.svd, k=2)
+    assert "CG" in so.explain(np.eye(3), so.CG(), call=so.sqrt)

@@ -56,7 +56,7 @@ def explain(
 
     Args:
         op: A square operator, or a batch.
-        solver: As in `solve`.
+        solver: As in `solve`, or in `sqrt`.
         key: As in `logdet`. Only whether there is one matters.
         call: `so.eigh`, `so.svd`, `so.lstsq`, `so.sqrt`, `so.matrix_function` or `so.expm`, to see
             its methods in place of a solve's.
@@ -71,8 +71,8 @@ def explain(
         ├─ diagonal (100,000 rows): about 1e+05 flops, 4 B
         └─ LU (20 rows): about 5.3e+03 flops, 4.93 KiB
     """
-    if call is not None:
-        return _Text(describe(call, op, k, which))
+    if call is not None or k is not None or which != "largest":
+        return _Text(describe(call, op, solver, k, which))
     op = op._square("explain") if isinstance(op, RaggedKernel) else as_square(op, "explain")
     check_options(key, solver)
 

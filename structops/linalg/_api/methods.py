@@ -50,8 +50,18 @@ _NAMES: dict[Any, str] = {
 }
 
 
-def describe(call: Any, op: Any, k: int | None = None, which: str = "largest") -> str:
+def describe(call: Any, op: Any, solver: Any, k: int | None, which: str) -> str:
     """The methods of `call` on the first member of `op`, a line for each part."""
+    for name, value, usual, takers in [
+        ("solver", solver, None, (sqrt,)),
+        ("k", k, None, (eigh, svd)),
+        ("which", which, "largest", (eigh,)),
+    ]:
+        if value != usual and not any(call is taker for taker in takers):
+            raise ValueError(
+                f"{name} is for call={' or '.join(f'so.{f.__name__}' for f in takers)}, but got "
+                f"{name}={value!r} with call={getattr(call, '__name__', call)}."
+            )
     if not any(call is known for known in _CALLS):
         names = ", ".join(f"so.{known.__name__}" for known in _CALLS)
         raise ValueError(f"call must be None or one of {names}, but got {call!r}.")
@@ -65,7 +75,7 @@ def describe(call: Any, op: Any, k: int | None = None, which: str = "largest") -
     k, smallest = as_count(k, op), is_smallest(which)
 
     def note(op: Any) -> None:
-        lines.extend(_method(call, op[(0,) * len(op.batch_shape)], k, smallest))
+        lines.extend(_method(call, op[(0,) * len(op.batch_shape)], solver, k, smallest))
 
     try:
         eqx.filter_eval_shape(full_precision(note), located(op))
@@ -74,7 +84,7 @@ def describe(call: Any, op: Any, k: int | None = None, which: str = "largest") -
     return "\n".join(lines)
 
 
-def _method(call: Any, op: Operator, k: int | None, smallest: bool) -> Iterator[str]:
+def _method(call: Any, op: Operator, solver: Any, k: int | None, smallest: bool) -> Iterator[str]:
     plan = Planner.of(result_dtype(op), False)
     if call is lstsq:
         method = Method.of(op, plan, None, None, None)
@@ -90,6 +100,8 @@ def _method(call: Any, op: Operator, k: int | None, smallest: bool) -> Iterator[
             if factor is not None:
                 yield f"Lanczos on a shifted inverse ({len(op):,} rows), by {factor.method().name}"
                 return
+    elif call is sqrt:
+        found = sqrt(op, solver=solver)
     else:
         found = call(*([jnp.exp] if call is matrix_function else []), op)
     yield from [_iteration(name, op)] if found is None else _parts(found, "")

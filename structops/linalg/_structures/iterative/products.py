@@ -11,6 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from structops._core.indices import picked, unfolded
+from structops.linalg._numerics.graded import column_lengths
+from structops.linalg._numerics.norms import column_scale, probe
 from structops.linalg._protocol.factor import Factor
 from structops.operators._base import Operator, symmetry, with_symmetry
 from structops.operators._composites.scaled import unscale
@@ -24,6 +26,7 @@ from structops.operators._recognition.entries import has_moved
 from structops.operators._structure import Structure
 
 _HANDS = 8
+_PROBES = 8
 _MANY_ENTRIES = 1000
 _WIDTHS = 1, 2, 4, 8, 16
 _SUM = 2  # Adding a chunk to its row costs as much as so many of its slots.
@@ -58,11 +61,9 @@ class _Chunks(NamedTuple):
     rows: Int[Array, " chunks"] | None
 
     @staticmethod
-    def of(values: Array, rows: Known, columns: Known, shape: tuple[int, ...]) -> "_Chunks":
-        places, *positions = (
-            a if a is None else unfolded(a) for a in _layout(rows, columns, shape)
-        )
-        return _Chunks(picked(jnp.pad(values, (0, 1)), places), *positions)
+    def of(values: Array, layout: tuple[Any, Any, Any]) -> "_Chunks":
+        places, *positions = (a if a is None else unfolded(a) for a in layout)
+        return _Chunks(picked(values, places), *positions)
 
     def times(self, x: Float[Array, "n k"], m: int) -> Float[Array, "m k"]:
         sums = jnp.sum(self.values.astype(x.dtype)[..., None] * picked(x, self.columns), axis=1)
@@ -112,9 +113,9 @@ class _Chunked(Structure):
 
 def _chunked(op: Sparse) -> Operator:
     (rows, columns), shape = cast(Any, op._known), op.matrix_shape
-    values = jnp.where(has_moved(op), jnp.nan, op._arrays[0])
-    forth = _Chunks.of(values, rows, columns, shape)
-    back = forth if op.is_symmetric else _Chunks.of(values, columns, rows, shape[::-1])
+    values = jnp.pad(jnp.where(has_moved(op), jnp.nan, op._arrays[0]), (0, 1))
+    forth = _Chunks.of(values, _layout(rows, columns, shape))
+    back = forth if op.is_symmetric else _Chunks.of(values, _layout(columns, rows, shape[::-1]))
     return _Chunked(forth, back, shape)
 
 
@@ -130,6 +131,18 @@ def _dealt(op: Sparse) -> Operator:
 
     rows, columns = (deal(a).astype(jnp.uint32) for a in (op.rows, op.columns))
     return unchecked_sparse(deal(op.values), rows, columns, op.matrix_shape)
+
+
+def lengths_of_columns(op: Operator, dtype: Any) -> Float[Array, " n"]:
+    """To within a small factor, for an `op` from `for_many_products`."""
+    m, (scale, core) = op.matrix_shape[0], unscale(op)
+    if not isinstance(core, Sparse | _Chunked):
+        z = jax.random.normal(jax.random.key(0), (m, _PROBES), dtype)
+        return column_lengths(op._rmatmul(z).T) / _PROBES**0.5
+    unit = column_scale(core._rmatmul(probe(m, dtype)[:, None]))[0]
+    square = lambda a: (a.astype(dtype) / unit) ** 2 if eqx.is_inexact_array(a) and a.size else a
+    squares = jax.tree.map(square, core)._rmatmul(jnp.ones((m, 1), dtype))[:, 0]
+    return jnp.abs(scale) * unit * jnp.sqrt(squares)
 
 
 def for_many_products(op: Operator) -> Operator:

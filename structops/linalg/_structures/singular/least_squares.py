@@ -13,15 +13,14 @@ from jaxtyping import Array, Float
 
 from structops._core.arrays import full_precision, own_settings, stored_bytes
 from structops._core.derivatives import constant, reciprocal
-from structops.linalg._numerics.graded import column_lengths
 from structops.linalg._numerics.krylov.lsqr import Columns, judge_columns, levelled_lsqr
-from structops.linalg._numerics.norms import Tolerance, column_scale, non_finite
+from structops.linalg._numerics.norms import Tolerance, non_finite
 from structops.linalg._protocol.plan import Plan
 from structops.linalg._protocol.report import Report, Status, checked, first_failure
 from structops.linalg._safeguards.check import check_iteration
 from structops.linalg._safeguards.fallback import is_curable, or_else
 from structops.linalg._structures.iterative.factor import are_many
-from structops.linalg._structures.iterative.products import for_many_products
+from structops.linalg._structures.iterative.products import for_many_products, lengths_of_columns
 from structops.linalg._structures.singular.triplets import (
     Triplets,
     Use,
@@ -30,12 +29,9 @@ from structops.linalg._structures.singular.triplets import (
     structured_triplets,
 )
 from structops.operators._base import Operator, transpose
-from structops.operators._composites.scaled import unscale
 from structops.operators._exact import exact
-from structops.operators._matrices.sparse import Sparse
 
 _MOST_STEPS = 20_000
-_PROBES = 8
 
 
 class _Stacked(eqx.Module):
@@ -83,7 +79,7 @@ class Method(eqx.Module):
         falls_back, usual = fits and max_steps is None, 1e-12 if plan.dtype == jnp.float64 else 1e-6
         steps = max_steps or (min(4 * n, _MOST_STEPS) if falls_back else _MOST_STEPS)
         ready = for_many_products(exact(op))
-        a, lengths = _Stacked(ready, damp, False), _lengths(op, ready, plan.dtype)
+        a, lengths = _Stacked(ready, damp, False), lengths_of_columns(ready, plan.dtype)
         lengths = lengths if damp is None else jnp.hypot(lengths, damp)
         columns = judge_columns(a.matmul, a.T.matmul, lengths, m, usual, steps)
         return Method(None, ready, columns, rtol or usual, steps, falls_back)
@@ -119,18 +115,6 @@ class Method(eqx.Module):
 
 def _use(damp: Array | None) -> Use:
     return "undamped" if damp is None else "damped"
-
-
-def _lengths(op: Operator, ready: Operator, dtype: Any) -> Float[Array, " n"]:
-    """Those of the columns, to within a small factor."""
-    (m, n), (scale, core) = op.matrix_shape, unscale(op)
-    if isinstance(core, Sparse):
-        values, _, columns = core._arrays
-        unit = column_scale(values[:, None]).astype(dtype)
-        squares = jnp.zeros(n, dtype).at[columns].add((values / unit) ** 2, mode="drop")
-        return jnp.abs(scale) * unit * jnp.sqrt(squares)
-    z = jax.random.normal(jax.random.key(0), (m, _PROBES), dtype)
-    return column_lengths(ready._rmatmul(z).T) / _PROBES**0.5
 
 
 def _by_forming(a: _Stacked, b: Array) -> tuple[Array, Report]:
