@@ -64,7 +64,11 @@ def test_series_meet_the_tolerance_or_fall_back(dtype, lazy, rng):
     bulk, x = np.linspace(0, 1, N), rng.normal(size=(N, 2)).astype(dtype)
     cases = [(0, 4 * bulk), (0, 60 * bulk), (0, 0 * bulk), (0, 2 + 0 * bulk), (0, 1e-7 * bulk)]
     cases += [(1, np.geomspace(1e-2, 1, N)), (1, 1e12 * (1 + bulk)), (2, bulk - 0.5), (3, bulk)]
-    functions = lambda np: [lambda w: np.exp(-w), np.log, np.sign, lambda w: np.cos(40 * w)]
+    cases += [(4, np.r_[0.43217, bulk[1:]])]
+
+    def functions(np):
+        window = lambda w: np.where(abs(w - 0.43217) < 3e-6, np.ones_like(w), 0)
+        return [lambda w: np.exp(-w), np.log, np.sign, lambda w: np.cos(40 * w), window]
 
     @jax.jit
     def product(which, a):
@@ -129,6 +133,18 @@ def test_the_heat_kernel_of_a_sparse_graph(rng):
         allowed = max(1e-5, np.finfo("f").eps * t * np.linalg.norm(dense, 2))
         error = np.linalg.norm(product - scipy.linalg.expm(-t * dense) @ x)
         assert error <= allowed * np.linalg.norm(x)
+
+
+@slow
+def test_the_gradient_in_a_long_time(rng):
+    w = rng.uniform(0.5, 1.5, 299)
+    a = scipy.sparse.csgraph.laplacian(scipy.sparse.diags_array([w, w], offsets=[1, -1]))
+    op, x = so.Identity(300) @ a.astype("f"), rng.normal(size=300).astype("f")
+    gradient = jax.jit(jax.grad(lambda t: x @ (so.expm(-t * op, max_bytes=10) @ x)))
+    for t in (0.0, 300.0, 1000.0):
+        assert_close(
+            gradient(t), x @ exact(lambda w, t=t: -w * np.exp(-t * w), a.toarray()) @ x, 1e-2
+        )
 
 
 @slow

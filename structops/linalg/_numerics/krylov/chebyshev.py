@@ -21,6 +21,7 @@ from structops.linalg._numerics.norms import Map, Tolerance, non_finite, relativ
 
 _NODES = MOST_STEPS  # The samples are one more. The last eighth of the terms shows the error.
 _MOST_DEGREE = _NODES - _NODES // 8
+_FINER = 512  # A function that looks flat is sampled so many times as often.
 _FIRST_STEPS, _MOST_LANCZOS = 16, 4096
 
 # The spectrum reaches the ends in the first row, and lies within those in the second.
@@ -71,13 +72,27 @@ def series(f: Scalar, ends: Ends, rtol: float) -> Series:
     return Series(found * unit, degree, error, resolved)
 
 
+def is_falsely_flat(f: Scalar, ends: Ends) -> Bool[Array, ""]:
+    """Whether `f` has one value at all the nodes but not between them, as a narrow window has."""
+    samples, (centre, radius) = f(_nodes(ends)), _middle(ends[1])
+    grid, is_flat = jnp.arange(_NODES, dtype=ends.dtype), (samples == samples[0]).all()
+
+    def look(j: Array, differs: Array) -> Array:
+        x = centre + radius * (2 * (grid + j.astype(ends.dtype) / _FINER) / _NODES - 1)
+        return differs | (f(x) != samples[0]).any()
+
+    count = jnp.where(is_flat, _FINER, 0).astype(jnp.int32)
+    return lax.fori_loop(0 * count, count, look, jnp.zeros_like(is_flat))
+
+
 def smooth_series(f: Scalar, change: Scalar, ends: Ends, rtol: float) -> Series:
-    """A series whose slope is that of `f`, and which would resolve a `change` to `f` too.
+    """A series whose slope is that of `f`, and which would resolve a `change` to `f`, or of scale.
 
     It integrates the series of the slope, which keeps its digits however little `f` varies.
     """
     x, fixed, whole = _nodes(ends), constant(f), jnp.stack([ends[1]] * 2)
-    parts = [series(g, whole, rtol) for g in (fixed, lambda x: with_slope(fixed, x)[1], change)]
+    slope = lambda x: with_slope(fixed, x)[1]
+    parts = [series(g, whole, rtol) for g in (fixed, slope, lambda x: x * slope(x), change)]
     samples, slopes = with_slope(f, x)
     c, order = _coefficients(slopes), np.arange(1, _NODES, dtype=x.dtype)
     later = _middle(ends[1])[1] * (c[:-2].at[0].multiply(2) - c[2:]) / (2 * order)
@@ -119,7 +134,7 @@ def enclose(
     """Ends that are tight enough for a short series of `f` if any are.
 
     Unless the `known` ones serve, Lanczos's recurrence runs from a random `start`, twice as far
-    each time.
+    each time. Each end is the tighter of the two.
     """
     dtype, eps = start.dtype, float(jnp.finfo(start.dtype).eps)
 
@@ -139,6 +154,9 @@ def enclose(
         ends = _ends(s, len(start) ** 0.5 / MISS) * s.unit
         margin = 4 * eps * jnp.max(jnp.abs(ends[0]))
         ends = ends.at[1].add(jnp.stack([-margin, margin]))
+        if known is not None:
+            signs = jnp.array([[-1, 1], [1, -1]], dtype)
+            ends = signs * jnp.maximum(signs * ends, signs * known)
         if psd:  # Its functions need not exist below zero.
             floor = jnp.where(ends[0, 0] >= -8 * margin, 0, -jnp.inf)
             ends = ends.at[:, 0].max(floor.astype(dtype))

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from structops._core.arrays import own_settings
 from structops._core.chunks import by_columns
 from structops._core.closure import Hoisted
-from structops._core.derivatives import constant
+from structops._core.derivatives import constant, reciprocal
 from structops.linalg._numerics.functions import (
     dense_exponential,
     exponential_product,
@@ -21,11 +21,18 @@ from structops.linalg._numerics.functions import (
 from structops.linalg._numerics.krylov.chebyshev import (
     Ends,
     enclose,
+    is_falsely_flat,
     series,
     series_product,
     smooth_series,
 )
-from structops.linalg._numerics.norms import largest_gain, non_finite, probe, rounding_level
+from structops.linalg._numerics.norms import (
+    column_scale,
+    largest_gain,
+    non_finite,
+    probe,
+    rounding_level,
+)
 from structops.linalg._protocol.plan import Plan, Spectrum
 from structops.linalg._protocol.report import Report, Status, checked, first_failure, raising
 from structops.linalg._safeguards.fallback import at_once, or_else
@@ -165,11 +172,26 @@ class SeriesFunction(MatrixFunction):
         f: Any = self.f
         ends, op = constant(self.ends), for_many_products(exact(self.op))
         if differentiable:
-            found = smooth_series(f, _some_change(constant(f)), ends, self.rtol)
+            # A change of scale goes through `f`, where it is not the small sum of large terms.
+            growth = _growth(op)
+            grown, matmul = eqx.Partial(_grown, f, growth), lambda x: op._matmul(x) / growth
+            found = smooth_series(grown, _some_change(constant(f)), ends, self.rtol)
         else:
-            found = series(f, ends, self.rtol)
-        y, good = series_product(op._matmul, found, ends, x, differentiable)
-        return y, found.degree, good
+            found, matmul = series(f, ends, self.rtol), op._matmul
+        y, good = series_product(matmul, found, ends, x, differentiable)
+        return y, found.degree, good & ~is_falsely_flat(constant(f), ends)
+
+
+def _grown(f: Elementwise, growth: Float[Array, ""], x: Array) -> Array:
+    return f(growth * x)
+
+
+def _growth(op: Operator) -> Float[Array, ""]:
+    """1, whose derivative is the share of a change in `op` that lies along `op` itself."""
+    y = op._matmul(probe(len(op), op.dtype)[:, None])
+    y = y / column_scale(constant(y))
+    fixed = constant(y)
+    return 1 + jnp.vdot(fixed, y - fixed) * reciprocal(jnp.vdot(fixed, fixed))
 
 
 def _some_change(f: Elementwise) -> Callable[[Array], Array]:
