@@ -105,7 +105,7 @@ def smallest_eigenpairs(
             end = largest_pairs(solve, like, k, 1, key, allowed, budget, verify=False)
         # One more solve damps what is left of the large eigenvalues, which `op` would magnify.
         span = solve(end.vectors) / end.norm
-        values, vectors, residuals = best_in_span(fixed._matmul, span)
+        values, vectors, residuals = best_in_span(lambda x: _split_product(fixed, x), span)
         residual = jnp.max(jnp.linalg.norm(residuals / norm, axis=0))
         failed = end.non_finite | non_finite(residual)
 
@@ -137,6 +137,14 @@ def smallest_eigenpairs(
         negated, -end.values[order], end.vectors[:, order], known, settings
     )
     return -values, vectors, report._replace(steps=end.steps, residual=end.residual)
+
+
+def _split_product(op: Operator, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """`op @ x`. The like terms in the row of a graph's hub round alike, unless they are short."""
+    limits = jnp.finfo(x.dtype)
+    short = jax.lax.reduce_precision(x, limits.nexp, limits.nmant // 3)
+    leading, rest = jnp.split(op._matmul(jnp.hstack([short, x - short])), 2, axis=1)
+    return leading + rest
 
 
 def _by_forming(solve: Map, like: Float[Array, " n"], k: int) -> Ritz:
