@@ -11,7 +11,7 @@ import scipy.sparse
 
 import structops as so
 from tests.linalg.spectra import families, run, slope, value_and_slopes, with_spectrum
-from tests.operators.zoo import assert_close
+from tests.operators.zoo import assert_close, rbf
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
 slow = pytest.mark.full(optimized=False)
@@ -64,7 +64,11 @@ def test_series_meet_the_tolerance_or_fall_back(dtype, lazy, rng):
     bulk, x = np.linspace(0, 1, N), rng.normal(size=(N, 2)).astype(dtype)
     cases = [(0, 4 * bulk), (0, 60 * bulk), (0, 0 * bulk), (0, 2 + 0 * bulk), (0, 1e-7 * bulk)]
     cases += [(1, np.geomspace(1e-2, 1, N)), (1, 1e12 * (1 + bulk)), (2, bulk - 0.5), (3, bulk)]
-    functions = lambda np: [lambda w: np.exp(-w), np.log, np.sign, lambda w: np.cos(40 * w)]
+    cases += [(4, np.r_[0.43217, bulk[1:]])]
+
+    def functions(np):
+        window = lambda w: np.where(abs(w - 0.43217) < 3e-6, np.ones_like(w), 0)
+        return [lambda w: np.exp(-w), np.log, np.sign, lambda w: np.cos(40 * w), window]
 
     @jax.jit
     def product(which, a):
@@ -129,6 +133,48 @@ def test_the_heat_kernel_of_a_sparse_graph(rng):
         allowed = max(1e-5, np.finfo("f").eps * t * np.linalg.norm(dense, 2))
         error = np.linalg.norm(product - scipy.linalg.expm(-t * dense) @ x)
         assert error <= allowed * np.linalg.norm(x)
+
+
+@slow
+def test_the_gradient_in_a_long_time(rng):
+    w = rng.uniform(0.5, 1.5, 299)
+    a = scipy.sparse.csgraph.laplacian(scipy.sparse.diags_array([w, w], offsets=[1, -1]))
+    op, x = so.Identity(300) @ a.astype("f"), rng.normal(size=300).astype("f")
+    gradient = jax.jit(jax.grad(lambda t: x @ (so.expm(-t * op, max_bytes=10) @ x)))
+    for t in (0.0, 300.0, 1000.0):
+        assert_close(
+            gradient(t), x @ exact(lambda w, t=t: -w * np.exp(-t * w), a.toarray()) @ x, 1e-2
+        )
+
+
+@slow
+def test_a_ragged_kernel_has_a_function_for_each_segment(x64, rng):
+    xs = [rng.normal(size=n) for n in (3, 0, 1, 4)]
+    x, weights = so.Ragged.from_list(xs, capacity=9), rng.normal(size=(2, 9, 9))
+
+    def ours(t):
+        op = so.Kernel(so.kernels.RBF(t), x).add_diagonal(0.1)
+        both = so.matrix_function(lambda w: jnp.log(t * w), op), so.expm(-op)
+        return jnp.stack([so.block_diag(one).to_dense() for one in both])
+
+    def expected(t):
+        blocks = [rbf(a, a, t) + 0.1 * np.eye(len(a)) for a in xs if len(a)]
+        functions = lambda w: np.log(t * w), lambda w: np.exp(-w)
+        each = lambda f: scipy.linalg.block_diag(*(exact(f, a) for a in blocks), 0)
+        return np.stack([each(f) for f in functions])
+
+    value, gradient = run(jax.value_and_grad(lambda t: jnp.sum(ours(t) * weights)), 1.0)
+    assert_close(value, np.sum(expected(1) * weights), 1e-13)
+    assert_close(gradient, np.sum(slope(expected) * weights), 1e-7)
+    assert "4 × dense" in so.explain(so.Kernel(so.kernels.RBF(), x), call=so.expm)
+
+
+def test_expm_keeps_slow_rates_or_is_refused():
+    stiff = np.array([[-1e6, 1e6, 0], [0, -1e-2, 1e-2], [0, 0, 0]])
+    lost = 1e7 * np.array([[-1, 1, 0], [1, -2, 1], [0, 1, -1]])
+    found = run(lambda a: so.expm(a, throw=False).to_dense(), np.float32([stiff, lost]))
+    assert_close(found[0], scipy.linalg.expm(stiff), 1e-6)
+    assert np.isnan(found[1]).all()
 
 
 def test_failures():

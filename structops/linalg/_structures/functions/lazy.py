@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from structops._core.arrays import own_settings
 from structops._core.chunks import by_columns
 from structops._core.closure import Hoisted
-from structops._core.derivatives import constant
+from structops._core.derivatives import constant, reciprocal
 from structops.linalg._numerics.functions import (
     dense_exponential,
     exponential_product,
@@ -21,21 +21,30 @@ from structops.linalg._numerics.functions import (
 from structops.linalg._numerics.krylov.chebyshev import (
     Ends,
     enclose,
+    is_falsely_flat,
     series,
     series_product,
     smooth_series,
 )
-from structops.linalg._numerics.norms import largest_gain, non_finite, probe, rounding_level
+from structops.linalg._numerics.norms import (
+    column_scale,
+    largest_gain,
+    non_finite,
+    probe,
+    rounding_level,
+)
 from structops.linalg._protocol.plan import Plan, Spectrum
 from structops.linalg._protocol.report import Report, Status, checked, first_failure, raising
 from structops.linalg._safeguards.fallback import at_once, or_else
 from structops.linalg._safeguards.verdicts import if_symmetric
-from structops.linalg._structures.dense.spectrum import Eigen
+from structops.linalg._structures.dense.spectrum import Eigen, padded
 from structops.linalg._structures.iterative.eigenpairs import Settings
 from structops.linalg._structures.iterative.products import for_many_products, gershgorin_ends
 from structops.linalg._structures.roots import Formable
 from structops.operators._base import Operator, Symmetry, transpose
 from structops.operators._exact import exact
+from structops.operators._indexing.known import forgotten
+from structops.operators._matrices.derivative import linearized
 
 _CHUNK_ENTRIES = 2**22
 
@@ -55,13 +64,20 @@ def without_negative_rounding(values: Float[Array, " n"], psd: bool) -> Float[Ar
     return jnp.where((values < 0) & (values >= floor), 0, values) if psd else values
 
 
-def formed_function(op: Operator, f: Elementwise | None) -> tuple[Float[Array, "n n"], Report]:
-    """`f(op)` as an array. Without `f` it is the exponential, of any square matrix."""
+def formed_function(
+    op: Operator, f: Elementwise | None, real: Bool[Array, " n"] | None = None
+) -> tuple[Float[Array, "n n"], Report]:
+    """`f(op)` as an array. Without `f` it is the exponential, of any square matrix.
+
+    Rows that are not `real` are padding of zeros, at which `f` need not exist.
+    """
     a = op._dense().astype(op.dtype)
     if f is None:
         found, status = dense_exponential(a), first_failure((non_finite(a), Status.NON_FINITE))
     else:
-        values, vectors, status = Eigen.of(a, op.is_symmetric)
+        values, vectors, status = Eigen.of(a if real is None else padded(a, real), op.is_symmetric)
+        if real is not None:
+            values = jnp.where(jnp.arange(len(a)) < real.sum(), values, values[0])
         found = known_function(f, a, without_negative_rounding(values, op.is_psd), vectors)
     return found, Report.exact(status, a.dtype).unless(non_finite(found), Status.OVERFLOW)
 
@@ -79,7 +95,7 @@ class MatrixFunction(Formable):
     falls_back: bool = eqx.field(static=True)
 
     def _set(self, op: Operator, f: Elementwise | None, plan: Plan, rtol: float | None) -> None:
-        self.op, self.f, self.throw = op, f, plan.throw
+        self.op, self.f, self.throw = forgotten(op), f, plan.throw  # Loading may move positions.
         self.rtol, self.falls_back = Settings.of(rtol, None, plan.dtype).rtol, not plan.excess(op)
         self._symmetry = Symmetry.NONE if f is None else Symmetry.SYMMETRIC
 
@@ -142,8 +158,9 @@ class SeriesFunction(MatrixFunction):
 
     def __init__(self, op: Operator, f: Elementwise, plan: Plan, rtol: float | None) -> None:
         self._set(op, f, plan, rtol)
+        fixed = constant(self.op)
         start = jax.random.normal(jax.random.key(0), (len(op), 1), plan.dtype)
-        matmul, known = for_many_products(constant(op))._matmul, gershgorin_ends(constant(op))
+        matmul, known = for_many_products(fixed)._matmul, gershgorin_ends(fixed)
         self.ends = enclose(matmul, start, constant(f), self.rtol, op.is_psd, known)
         report = Report.exact(first_failure((non_finite(self.ends), Status.NON_FINITE)), plan.dtype)
         report = if_symmetric(op, report, plan.dtype)
@@ -155,11 +172,26 @@ class SeriesFunction(MatrixFunction):
         f: Any = self.f
         ends, op = constant(self.ends), for_many_products(exact(self.op))
         if differentiable:
-            found = smooth_series(f, _some_change(constant(f)), ends, self.rtol)
+            # A change of scale goes through `f`, where it is not the small sum of large terms.
+            growth = _growth(op)
+            grown, matmul = eqx.Partial(_grown, f, growth), lambda x: op._matmul(x) / growth
+            found = smooth_series(grown, _some_change(constant(f)), ends, self.rtol)
         else:
-            found = series(f, ends, self.rtol)
-        y, good = series_product(op._matmul, found, ends, x, differentiable)
-        return y, found.degree, good
+            found, matmul = series(f, ends, self.rtol), op._matmul
+        y, good = series_product(matmul, found, ends, x, differentiable)
+        return y, found.degree, good & ~is_falsely_flat(constant(f), ends)
+
+
+def _grown(f: Elementwise, growth: Float[Array, ""], x: Array) -> Array:
+    return f(growth * x)
+
+
+def _growth(op: Operator) -> Float[Array, ""]:
+    """1, whose derivative is the share of a change in `op` that lies along `op` itself."""
+    y = op._matmul(probe(len(op), op.dtype)[:, None])
+    y = y / column_scale(constant(y))
+    fixed = constant(y)
+    return 1 + jnp.vdot(fixed, y - fixed) * reciprocal(jnp.vdot(fixed, fixed))
 
 
 def _some_change(f: Elementwise) -> Callable[[Array], Array]:
@@ -205,7 +237,7 @@ class Exponential(MatrixFunction):
 
     def __init__(self, op: Operator, plan: Plan) -> None:
         self._set(op, None, plan, None)
-        op, z = constant(op), probe(len(op), plan.dtype)[:, None]
+        op, z = linearized(constant(op)), probe(len(op), plan.dtype)[:, None]
         self.centre = centre = jnp.vdot(z, op._matmul(z)) / jnp.vdot(z, z)
         forth, back = (lambda v, fn=fn: fn(v) - centre * v for fn in (op._matmul, op._rmatmul))
         self.radius = 1.2 * largest_gain(lambda v: back(forth(v)), len(op), plan.dtype) ** 0.5
