@@ -209,8 +209,8 @@ def any_over_vmap(flag: Bool[ArrayLike, "..."]) -> Bool[Array, ""]:
 
 
 def _member(severity: Array, by_member: bool) -> Int[Array, " axes"]:
-    """The index of the first largest `severity`, over the axes of `vmap` too, and then -1s."""
-    nowhere = np.full(_AXES, -1, np.int32)
+    """The index of the first largest `severity`, over the axes of `vmap` too, then negatives."""
+    nowhere = ~np.arange(_AXES, dtype=np.int32)  # XLA would compile a kernel for equal ones.
     if jax.sharding.get_abstract_mesh().manual_axes:  # It would count from this device's share.
         return nowhere  # type: ignore[return-value]
     if not by_member:

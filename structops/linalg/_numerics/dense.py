@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from structops._core.arrays import full_precision, own_settings
 from structops._core.derivatives import clipped_sqrt, constant, reciprocal
-from structops._core.folds import diagonal
+from structops._core.folds import diagonal, largest
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.eigenvectors import lacking
 from structops.linalg._numerics.norms import non_finite, probe, rounding_level
@@ -30,12 +30,12 @@ def flaws(
     z = probe(len(a), a.dtype) / scale
     left, right = (z @ a) / scale, (a @ z) / scale
     tolerance = 1e-2 if declared_symmetric else 100 * rounding_level(len(a), a.dtype)
-    gap = jnp.abs(left - right)
-    differs = jnp.max(gap) > tolerance * jnp.max(jnp.abs(left))
+    gap, size = jnp.abs(left - right), largest(jnp.where(jnp.isnan(left), jnp.inf, jnp.abs(left)))
+    differs = largest(gap) > tolerance * size
     if lenient or not declared_symmetric:
         explained = _AMPLIFICATION * grain(a) * jnp.linalg.norm(z)
-        differs &= jnp.max(gap * scale) > jnp.minimum(explained, jnp.max(jnp.abs(left * scale)) / 4)
-    return non_finite(left), differs
+        differs &= largest(gap * scale) > jnp.minimum(explained, largest(jnp.abs(left * scale)) / 4)
+    return size == jnp.inf, differs
 
 
 def grain(a: Float[Array, "n n"]) -> Float[Array, ""]:

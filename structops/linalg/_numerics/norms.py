@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from structops._core.folds import any_true
+from structops._core.folds import any_true, largest, rough_sum
 
 
 class Tolerance(NamedTuple):
@@ -37,16 +37,16 @@ Map = Callable[[Float[Array, "n k"]], Float[Array, "n k"]]
 
 def column_scale(b: Float[Array, "n k"]) -> Float[Array, " k"]:
     """What to divide each column by so that its squares neither overflow nor vanish."""
-    largest = jnp.max(jnp.abs(b), axis=0, initial=0)
+    top = largest(jnp.abs(b), 0)
     # Division may become a product with the reciprocal, which must not be subnormal.
-    return jnp.where(largest > 0, jnp.minimum(largest, jnp.finfo(b.dtype).max / 16), 1)
+    return jnp.where(top > 0, jnp.minimum(top, jnp.finfo(b.dtype).max / 16), 1)
 
 
 @jax.jit
 def relative_norm(r: Float[Array, "n k"], b: Float[Array, "n k"]) -> Float[Array, " k"]:
     """`|r| / |b|` for each column, or `|r|` where `b` is zero."""
     scale = column_scale(b)
-    unmet, size = (jnp.sqrt(jnp.sum(jnp.square(v / scale[None]), axis=0)) for v in (r, b))
+    unmet, size = (jnp.sqrt(rough_sum(jnp.square(v / scale[None]), 0)) for v in (r, b))
     return unmet / jnp.where(size > 0, size, 1)
 
 

@@ -66,7 +66,7 @@ class _Decomposition(Guarded):
     def stderr(self, size: Any) -> Float[Array, ""]:
         """The error bar of the log-determinant, where so many rows are not padding."""
         (z, x), pivots = self._probed(), constant(self._pivots)
-        rounding = logdet_rounding(self.verdict, jnp.sum(1 / jnp.abs(pivots)), jnp.sum(z * x))
+        rounding = logdet_rounding(self.verdict, rough_sum(1 / jnp.abs(pivots)), rough_sum(z * x))
         return error_bar(self.verdict, rounding, size)
 
     def logdet(self) -> tuple[Float[Array, ""], Report]:
@@ -120,7 +120,7 @@ class CholeskyFactor(_Decomposition):
 
     def _definiteness(self) -> list[Any]:
         z, x = self._probed()
-        return definiteness(jnp.sum(z * x) / jnp.sum(x * x), rounding_level(self.size, z.dtype))
+        return definiteness(rough_sum(z * x) / rough_sum(x * x), rounding_level(self.size, z.dtype))
 
     @property
     def _pivots(self) -> Float[Array, " n"]:

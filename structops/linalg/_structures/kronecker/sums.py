@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from structops._core.derivatives import constant, reciprocal
+from structops._core.folds import any_true, largest, rough_sum
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.dense import flaws
 from structops.linalg._numerics.norms import non_finite, rounding_level
@@ -101,7 +102,7 @@ def _checks(arrays: Iterable[Array], declared_symmetric: bool) -> list[tuple[Arr
 
 
 def _too_small(spectrum: Array, noise: Any, positive: bool) -> list[tuple[Array, Status]]:
-    small = jnp.any((spectrum if positive else jnp.abs(spectrum)) <= noise)
+    small = any_true((spectrum if positive else jnp.abs(spectrum)) <= noise)
     cause = Status.NOT_POSITIVE if positive else Status.SINGULAR
     return [(non_finite(spectrum), Status.NON_FINITE), (small, cause)]
 
@@ -132,16 +133,16 @@ class ShiftedKroneckerFactor(_Diagonalised):
 
         size = lambda spectrum: spectrum if positive else jnp.abs(spectrum)
         spectrum = _shifted_basis(scale, shift, values, self.vectors).spectrum
-        noise = jnp.finfo(shift.dtype).eps * jnp.max(jnp.abs(spectrum - shift))
-        doubt = jnp.any(size(spectrum) <= noise * any(a.ndim == 2 for a in arrays))
+        noise = jnp.finfo(shift.dtype).eps * largest(jnp.abs(spectrum - shift))
+        doubt = any_true(size(spectrum) <= noise * any(a.ndim == 2 for a in arrays))
         self.values = tuple(
             v if w is None else jnp.where(doubt & _is_semidefinite(v), jnp.maximum(v, 0), v)
             for v, w in zip(values, self.vectors, strict=True)
         )
         basis = _shifted_basis(scale, shift, self.values, self.vectors)
         errors = _relative_errors(basis)
-        bounded = jnp.stack([v.min() for v in (scale, shift, *self.values)]).min() >= 0
-        resolved = (bounded | (errors.max() < 1)) & (errors.mean() < _MEAN_ERROR)
+        bounded = ~any_true(jnp.hstack([scale, shift, *self.values]) < 0)
+        resolved = (bounded | (largest(errors) < 1)) & (rough_sum(errors) < _MEAN_ERROR * self.size)
         self.outcome = first_failure(
             *_checks(arrays, True),
             *_too_small(basis.spectrum, 0, positive),
@@ -173,14 +174,15 @@ class ShiftedKroneckerFactor(_Diagonalised):
 
 
 def _is_semidefinite(values: Float[Array, " n"]) -> Bool[Array, ""]:
-    return values.min() >= -rounding_level(len(values), values.dtype) * values.max()
+    """`values` ascend."""
+    return values[0] >= -rounding_level(len(values), values.dtype) * values[-1]
 
 
 def _relative_errors(basis: Basis) -> Float[Array, "*sizes"]:
     """How far the rounding of the factors' eigenvalues may move each of the matrix's own."""
     sizes, eps = [jnp.abs(v) for v in basis.values[0]], jnp.finfo(basis.values[0][0].dtype).eps
     terms = [
-        [*sizes[:k], jnp.full_like(v, eps * v.max() * (w is not None)), *sizes[k + 1 :]]
+        [*sizes[:k], jnp.full_like(v, eps * largest(v) * (w is not None)), *sizes[k + 1 :]]
         for k, (v, w) in enumerate(zip(sizes, basis.vectors, strict=True))
     ]
     return basis._replace(values=terms).spectrum * jnp.abs(basis.gains)
