@@ -1,4 +1,4 @@
-"""How hard the compiler tries. On a CPU, a small program takes far longer to compile than to run."""
+"""How hard the compiler tries. On a CPU, a small program takes longer to compile than to run."""
 
 import collections
 import functools
