@@ -306,7 +306,7 @@ class Analysis:
         steady, carry = settle(step, unlisted), []
         for first, later in zip(init, steady, strict=True):
             places = ordered(later.axes.intersection(links.previous.values()))
-            for axis in ordered(first.axes - later.axes):
+            for axis in ordered(axis for axis in first.axes - later.axes if axis.listed):
                 free = (p for p in places if links.starts.get(p, axis) is axis)
                 if place := next((p for p in free if p.size == axis.size), None):
                     links.starts[place] = axis

@@ -14,6 +14,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from structops import ragged
@@ -224,11 +225,14 @@ def of_scan(r: ragged.Ragged, is_live: Bool[Array, "segments"]) -> Places:
     stride, count, steps = _plan(r)
     if stride is None:
         begins, loads = arange(n), lengths
-    else:  # Lane j has the segments that start in the jth stride of the live elements.
+    else:  # A lane has the segments that start in one stride of the live elements.
         offsets = running_sum(lengths) - lengths
-        edges = jnp.append(offsets, lengths.sum(dtype=jnp.int32))
-        edges = edges[jnp.searchsorted(offsets, stride * arange(count + 1))]
-        lane = jnp.minimum(offsets // stride, count - 1)
+        marks, back = np.arange(count + 1, dtype=np.int32), np.zeros(count + 1, np.int32)
+        if steps == stride:  # The last of those might not fit, so it has the next lane to itself.
+            marks, back[1:-1:2] = (marks + 1) // 2, 1
+        cuts = jax.lax.cummax(jnp.searchsorted(offsets, stride * marks) - back)
+        edges = jnp.append(offsets, lengths.sum(dtype=jnp.int32))[cuts]
+        lane = ids_from_lengths(jnp.diff(cuts), n)
         begins, loads = (offsets - edges[lane]) * count + lane, jnp.diff(edges)
     busiest, times = jnp.argmax(loads).astype(jnp.int32), arange(steps)[:, None]
     live = times < loads
@@ -257,9 +261,10 @@ def _plan(r: ragged.Ragged) -> tuple[int | None, int, int]:
     """The stride, or `None` for one segment a lane; and the numbers of lanes and steps."""
     capacity, length = max(r.capacity, 1), max(longest(r), 1)
     stride = max(math.isqrt(capacity * length // _LANES_PER_STEP), 1)
-    plans = [(None, r.num_segments, length)] if r.num_segments else []
-    for each in (capacity, stride):
-        plans.append((each, -(-capacity // each), min(each + length - 1, capacity)))  # type: ignore[arg-type]
+    plans: list[Any] = [(None, r.num_segments, length)] if r.num_segments else []
+    plans += [(capacity, 1, capacity), (length, 2 * -(-capacity // length) - 1, length)]
+    if length > 1:
+        plans.append((stride, -(-capacity // stride), stride + length - 1))
     return min(plans, key=lambda plan: (plan[1] + _LANES_PER_STEP) * plan[2])
 
 

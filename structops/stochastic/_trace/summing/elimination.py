@@ -69,6 +69,7 @@ def log_sum(
 
     def by(sum_out: SumOut, values: list[Any]) -> Float[Array, ""]:
         total = Elimination(analysis, sum_out).total(body, dict(zip(keys, values, strict=True)))
+        assert all(axis.holds_samples and not axis.listed for axis in total.axes)
         return total.spread(samples).array.sum()
 
     def quickly(values: list[Any]) -> Float[Array, ""]:
