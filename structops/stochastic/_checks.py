@@ -17,6 +17,8 @@ from structops._core.errors import guarded
 @usual_promotion()
 def as_real(value: Any, name: str) -> Inexact[Array, "..."]:
     """`value` in a float type of at least 32 bits: fewer would bias samples and sums."""
+    if hasattr(type(value), "_apply_to_segment"):
+        raise TypeError(f"`{name}` must be an array of real numbers, but got {value!r}.")
     array = as_float(value, f"`{name}`")
     return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
 

@@ -13,7 +13,13 @@ from structops._core.meshes import replicated
 from structops.ragged import Ragged
 from structops.ragged._ragged import expect_ragged
 from structops.ragged._segments import add_up
-from structops.stochastic._segment import Segment, is_batch, one_layout, refuse_nested
+from structops.stochastic._segment import (
+    Segment,
+    advice_on_lists,
+    is_batch,
+    one_layout,
+    refuse_nested,
+)
 from structops.stochastic._trace.program import Axis
 from structops.stochastic._trace.segments.places import Places, of_plate
 from structops.stochastic._trace.tracing import Scope
@@ -41,6 +47,7 @@ class Members:
     ) -> None:
         self._name, self._over_segments, self._scope = name, over_segments, scope
         self._leaves, self._structure = jax.tree.flatten(arguments, is_leaf=is_batch)
+        self._given = [*arguments[0], *arguments[1].values()]
         self._ragged: Ragged | None = None
         axes = self._axes(arguments, in_axes)
         self._mapped = [i for i, axis in enumerate(axes) if axis is not None]
@@ -87,7 +94,8 @@ class Members:
         if not any(isinstance(x, Ragged) for x in mapped):
             raise TypeError(
                 f"Plate {self._name!r} is over segments, so it needs a Ragged among its mapped "
-                f"arguments, got {[type(x).__name__ for x in mapped]}. See `Ragged.from_list`."
+                f"arguments, got {[type(x).__name__ for x in self._given]}."
+                + (advice_on_lists(self._given) or " See `Ragged.from_list`.")
             )
         if self._scope.elements is not None:
             raise ValueError(
@@ -125,6 +133,7 @@ class Members:
             raise ValueError(
                 f"Plate {self._name!r} maps over axis {axis} of each argument, so it needs arrays "
                 f"that have it, got {got}. Close over what the members share, or use `in_axes`."
+                + advice_on_lists(self._given)
             )
         check_fixed((leaf.shape[axis],), f"Plate {self._name!r}", "its members")
         return jnp.moveaxis(leaf, axis, 0)
@@ -139,7 +148,7 @@ class Members:
             hint = " A Ragged has `num_segments`, spare ones included." * self._over_segments
             raise ValueError(
                 f"Plate {self._name!r} needs one size, from its mapped arguments or from `size`, "
-                f"got {sizes or 'none'}.{hint}"
+                f"got {sizes or 'none'}.{hint}{advice_on_lists(self._given)}"
             )
         self.size = sizes[0]
         if mask is not None and (mask.dtype != bool or mask.shape != (self.size,)):

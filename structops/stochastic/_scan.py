@@ -11,7 +11,14 @@ from jaxtyping import Array, PyTree
 from structops._core.arrays import as_size, usual_promotion
 from structops.ragged import Ragged
 from structops.ragged._layout import gather
-from structops.stochastic._segment import Segment, is_batch, locate, one_layout, refuse_nested
+from structops.stochastic._segment import (
+    Segment,
+    advice_on_lists,
+    is_batch,
+    locate,
+    one_layout,
+    refuse_nested,
+)
 from structops.stochastic._trace.program import Body, Kind, Scan, Site
 from structops.stochastic._trace.segments.places import of_scan, pick
 from structops.stochastic._trace.tracing import (
@@ -79,7 +86,7 @@ def scan(
         size = places.live.shape[1]
         lanes = scope.names.new_axis(name, size, Kind.PLATE, above=tuple(above))
     rows = [jnp.asarray(x) for x in rows]
-    time = scope.names.new_axis(name, _length(name, rows, length), Kind.TIME)
+    time = scope.names.new_axis(name, _length(name, xs, rows, length), Kind.TIME)
     if lanes is not None:
         locate(scope, places, lanes, time)
     n = as_size(n, "`n`", 1)
@@ -177,12 +184,13 @@ def _promoted(x: Array, new: Any) -> Array:
     return x
 
 
-def _length(name: str, rows: list[Array], length: int | None) -> int:
+def _length(name: str, xs: PyTree, rows: list[Array], length: int | None) -> int:
     lengths = [x.shape[:1] for x in rows]
     lengths += [] if length is None else [(as_size(length, "`length`"),)]
     if len(set(lengths)) != 1 or not lengths[0]:
         raise ValueError(
             f"Scan {name!r} needs one length, from the leading axes of `xs` or from `length`, got "
             f"`xs` of shapes {[x.shape for x in rows]} and `length` {length}."
+            + advice_on_lists([xs])
         )
     return lengths[0][0]

@@ -7,13 +7,15 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int, PyTree
 
 from structops._core.arrays import is_traced, usual_promotion
 from structops._core.meshes import replicated
+from structops._core.narrowing import UNEVEN
 from structops.ragged import Nested, Ragged
-from structops.ragged._checks import cast, where_else
+from structops.ragged._checks import cast, is_uneven, where_else
 from structops.ragged._layout import gather, rows
 from structops.stochastic._trace.program import UNNAMED, Axis, Locate
 from structops.stochastic._trace.segments.places import Places
@@ -32,6 +34,18 @@ def _binary(op: Callable[..., Any], reflected: bool = False) -> Callable[..., An
     def method(self: "Segment", other: Any) -> Any:
         if isinstance(other, Segment):
             return self.map(apply, other)
+        if is_batch(other):
+            raise TypeError(
+                "A segment can't be combined with a whole batch. Give that batch to plate "
+                f"{self._axis.name!r} as another argument, and use the segment that it hands over."
+            )
+        element = self._whole.values.shape[1:]
+        if op is not operator.matmul and np.ndim(other) > len(element):
+            raise ValueError(
+                f"An array operand must broadcast against one element, of shape {element}, got "
+                f"shape {np.shape(other)}. For one value an element, give the plate a Ragged. To "
+                "make each element larger, use the segment's `map`."
+            )
         return self.map(lambda x: apply(x, other))
 
     return method
@@ -133,9 +147,11 @@ class Segment:
     __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
     __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
     __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
-    __floordiv__, __mod__ = _binary(operator.floordiv), _binary(operator.mod)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _binary(operator.floordiv, True)
+    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, True)
     __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
-    __matmul__, __xor__ = _binary(operator.matmul), _binary(operator.xor)
+    __matmul__ = _binary(operator.matmul)
+    __xor__ = __rxor__ = _binary(operator.xor)
     __and__ = __rand__ = _binary(operator.and_)
     __or__ = __ror__ = _binary(operator.or_)
     __lt__, __le__, __eq__ = _binary(operator.lt), _binary(operator.le), _binary(operator.eq)
@@ -174,6 +190,13 @@ def refuse_nested(x: Any, who: str) -> None:
         )
 
 
+def advice_on_lists(arguments: Sequence[Any]) -> str:
+    """What an error adds if one of these is a list of lists or of arrays that differ in length."""
+    lists = [x for x in arguments if isinstance(x, list)]
+    is_ragged = any(is_uneven(x) or any(map(is_uneven, x)) for x in lists)
+    return f" One argument is a list.{UNEVEN}" if is_ragged else ""
+
+
 def one_layout(segments: Sequence[Any], who: str, scope: Scope) -> tuple[Segment, list[Array]]:
     """The first of these segments, which must all be as long, and the values of each."""
     if others := [type(x).__name__ for x in segments if not isinstance(x, Segment)]:
@@ -185,7 +208,9 @@ def one_layout(segments: Sequence[Any], who: str, scope: Scope) -> tuple[Segment
     first = segments[0]
     if first._axis not in scope.masked or any(x._axis is not first._axis for x in segments):
         raise ValueError(
-            f"{who} must be given the segments of one plate, and be inside that plate."
+            f"{who} must be given the segments of one plate, and be inside that plate, with no "
+            "`st.marginal` or other model between them. Return the members' draws from the plate, "
+            "and give that model those and the whole Ragged."
         )
     if scope.elements is not None:
         raise ValueError(

@@ -146,6 +146,21 @@ def chain_mixture(m, t, estimator=None):
     m.docs(doc)
 
 
+def drawn_mask(m, t):
+    """A site leaves segments out, and so moves the others' lanes. The carry reads the data."""
+
+    def step(carry, x):
+        z = m.flip("state", carry * t[1])
+        m.add_cost((x - z * t[0]) ** 2)
+        return z + x, None
+
+    def doc(words):
+        m.scan("time", step, 0.5, words)
+
+    count = m.r.num_segments if isinstance(m, Segments) else len(m.rows)
+    m.docs(doc, mask=np.arange(count, dtype="f") >= m.flip("skip", t[0]))
+
+
 def repeated(m, t):
     """Each step of a segment's chain reads all its elements."""
 

@@ -10,6 +10,7 @@ import scipy.special
 
 import structops as so
 from structops import stochastic as st
+from structops.stochastic._trace.segments.places import of_scan
 from tests.stochastic.helpers import (
     KEY,
     THETA,
@@ -27,6 +28,7 @@ from tests.stochastic.segment_models import (
     chain,
     chain_mixture,
     coupled,
+    drawn_mask,
     mixture,
     repeated,
     runs,
@@ -36,6 +38,7 @@ from tests.stochastic.segment_models import (
 pytestmark = pytest.mark.usefixtures("quick_compile")
 slow = pytest.mark.full(optimized=False)
 SHORT = [[0.5, -1.0], [], [1.5]]
+LISTS = [[[1.0, 2.0], [3.0]], [[4.0], [5.0]]]
 T = THETA.astype(np.float32)
 
 
@@ -65,6 +68,25 @@ def close(found, exact, tolerance=2e-5):
 )
 def test_marginal_to_the_second_order(model, packed):
     close(derivatives(st.marginal(over(batch(SHORT, packed), model))), summed(model, SHORT))
+
+
+@pytest.mark.parametrize("packed", [False, case(True)])
+def test_a_summed_site_may_mask_the_segments_of_a_scan(packed):
+    loss = st.marginal(over(batch(SHORT, packed), drawn_mask))
+    close(np.append(*jit(jax.value_and_grad(loss))(T)), summed(drawn_mask, SHORT)[:3])
+
+
+@pytest.mark.parametrize(("capacity", "longest"), [(23, 5), (200, 3)])
+def test_the_lanes_hold_each_element_once(capacity, longest):
+    rng, deal = np.random.default_rng(0), jit(of_scan)
+    for choices in [range(longest + 1), [0, longest], [1, longest - 1, longest]] * 10:
+        lengths = rng.choice(choices, 300)
+        docs = [np.zeros(n) for n in lengths[lengths.cumsum() <= capacity]]
+        r = so.Ragged.from_list(docs, capacity=capacity, num_segments=300, max_length=longest)
+        places = jax.device_get(deal(r, r.segment_mask))
+        slots = list(range(sum(map(len, docs))))
+        assert sorted(places.slots[places.live]) == slots
+        assert places.slots.ravel()[places.lanes.places[slots]].tolist() == slots
 
 
 def test_one_compilation_serves_all_batches():
@@ -305,6 +327,13 @@ def test_two_levels():
         (lambda w: w.map(lambda x: w + x), ValueError, "can't be inside"),
         (lambda w: st.plate("a", lambda: w, size=2)(), TypeError, "can't be stacked"),
         (lambda w: jnp.sum(w), TypeError, "a reduction such as|Segment"),
+        (lambda w: st.Normal(0.0, 1.0).log_prob(w), TypeError, "an inner `st.plate`"),
+        (lambda w: w + batch(), TypeError, "with a whole batch"),
+        (lambda w: w * jnp.ones(8), ValueError, "against one element"),
+        (lambda w: st.marginal(lambda: w.map(st.add_cost))(), ValueError, "the whole Ragged"),
+        (lambda w: st.plate("a", max, over="segments")(LISTS), TypeError, "Nested.from_list"),
+        (lambda w: st.plate("a", max)(LISTS), ValueError, "Nested.from_list"),
+        (lambda w: st.scan("a", None, 0.0, LISTS), ValueError, "Nested.from_list"),
         (lambda w: len(w), TypeError, "use its `length`"),
         (lambda w: so.ragged.top_k(w, 2), TypeError, "needs a whole Ragged"),
         (lambda w: st.plate("a", max, over="rows"), ValueError, "`over` must be"),

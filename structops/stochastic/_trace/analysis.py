@@ -202,6 +202,8 @@ class Analysis:
             kept = {axis for axis in join([*inputs, *drawn]).axes if not axis.listed}
             kept -= set(context.elements.axis.above if context.elements else ())
             axes = join(drawn[:num_outputs]).axes.union(kept, site.own)
+            if context.elements and context.elements.axis in axes:  # A draw may move the places.
+                axes |= context.elements.member.axes
         value = Lineage(axes, parents.sources | {Source(site)})
         return [value] * (num_outputs - site.has_control) + [parents] * site.has_control
 
@@ -279,7 +281,7 @@ class Analysis:
 
         # A site that the carry keeps for longer than a step can't be linked, so try again without.
         while True:
-            carry = self._settle_carry(step, inputs[start:end], links)
+            carry = self._settle_carry(step, inputs[start:end], links, member)
             if remembered.isdisjoint(links.previous):
                 break
             links.previous.clear()
@@ -294,15 +296,19 @@ class Analysis:
         ys = map(context.lifted, read(self.lineages, scan.body.outvars[scan.num_carry :]))
         return [*map(last, carry), *(lineage.mixed(time) for lineage in ys)]
 
-    def _settle_carry(self, step: Any, init: list[Lineage], links: Links) -> list[Lineage]:
+    def _settle_carry(
+        self, step: Any, init: list[Lineage], links: Links, member: Lineage
+    ) -> list[Lineage]:
         """The carry's lineages in every step.
 
         Where `init` holds a listed site, that site takes the place of the step before the first.
-        Carrying its own axis along instead would multiply the work of every step by its size.
+        Carrying its own axis along instead would multiply the work of every step by its size. One
+        that a mask depends on stays, since it decides where each segment starts.
         """
         if not self.follows_scans:
             return settle(step, init)
-        unlisted = [x._replace(axes=frozenset(a for a in x.axes if not a.listed)) for x in init]
+        stays = lambda axis: not axis.listed or axis in member.axes
+        unlisted = [x._replace(axes=frozenset(filter(stays, x.axes))) for x in init]
         steady, carry = settle(step, unlisted), []
         for first, later in zip(init, steady, strict=True):
             places = ordered(later.axes.intersection(links.previous.values()))

@@ -209,7 +209,7 @@ def _with_collectives(eqns: Iterable[JaxprEqn], lineage: Lineage, plates: Plates
 
 def refuse_masked(operation: str, axis: Axis, plates: Plates) -> None:
     """Masked members compute on borrowed inputs, so nothing may mix them with live ones."""
-    for plate in plates.values():
+    for plate in sorted(plates.values(), key=lambda plate: plate.axis is not axis):
         if plate.masked and axis in plate.member.axes:
             raise ValueError(
                 f"`{operation}` over {axis.name!r} would count the masked members or spare slots "

@@ -22,7 +22,7 @@ from structops._core.arrays import usual_promotion
 from structops._core.folds import running_sum
 from structops.ragged._layout import gather, ids_from_lengths, lookup
 from structops.ragged._segments import longest
-from structops.stochastic._trace.named import Axes, Named, call_named, map_named, select
+from structops.stochastic._trace.named import Axes, Named, axes_of, call_named, map_named, select
 from structops.stochastic._trace.program import Axis, Kind, ordered
 
 # A step of a loop costs about as much as this many more lanes would.
@@ -99,7 +99,8 @@ class Places(eqx.Module):
         if self.lanes and self.lanes.is_one_each:
             whole = jnp.prod if empty else jnp.sum
             return x.reduce(whole, [time]).rename({self.axis: segments})
-        others = ordered(set(x.axes) - {self.axis, time, *self.layout.lengths.axes})
+        mapped = axes_of([self.layout.lengths, self.lanes and self.lanes.places])
+        others = ordered(set(x.axes) - {self.axis, time, *mapped})
         result = call_named(reduce, self.flat(x.release_each(others), empty), self.layout)
         return result.bind_each([segments, *others])
 
