@@ -95,12 +95,13 @@ def compare(title, params, forms):
         data = jax.device_put(data)
         program, compiling = compiled(jax.value_and_grad(loss), params, *data)
         run = functools.partial(program, params, *data)
-        taken, result = seconds(run, repeats=1, warmup=0)
+        taken, result = seconds(run, repeats=1)
         repeats = int(np.clip(0.1 / taken, 1, 100))
         runs[name] = run, repeats, ravel_pytree(result)[0], compiling, scratch(program)
-    for _ in range(3):  # in turns, so that a change in the machine's speed affects all alike
+    for _ in range(7):  # in turns, so that a change in the machine's speed affects all alike
         for name, (run, repeats, *_) in runs.items():
-            times[name].append(seconds(run, repeats=repeats, warmup=0)[0])
+            # The warm-up keeps out what the form before leaves, such as memory to free.
+            times[name].append(seconds(run, repeats=repeats, warmup=1)[0])
     ours = next(iter(forms))
     for name, (_, _, result, compiling, megabytes) in runs.items():
         np.testing.assert_allclose(result, runs[ours][2], rtol=5e-3, atol=1.0)
