@@ -46,10 +46,13 @@ def picklable(fn: Any) -> Any:
         return fn
 
 
-def with_arrays(root: Any, replace: Callable[[Any], Any]) -> Any:
-    """`root` with `replace(array)` for each array, or `Absent`, that it holds or closes over.
+_ARRAYS = (np.ndarray, jax.Array, Absent)
 
-    Nothing is changed in place. Only what leads to a replaced array is copied, so the result is
+
+def with_captured(root: Any, replace: Callable[[Any], Any], kinds: Any = _ARRAYS) -> Any:
+    """`root` with `replace(value)` for each value of these `kinds` that it holds or closes over.
+
+    Nothing is changed in place. Only what leads to a replaced value is copied, so the result is
     `root` itself if there is none.
     """
     seen: dict[int, tuple[Any, Any]] = {}
@@ -59,7 +62,7 @@ def with_arrays(root: Any, replace: Callable[[Any], Any]) -> Any:
             return value
         if id(value) not in seen:
             seen[id(value)] = value, value
-            if isinstance(value, np.ndarray | jax.Array | Absent):
+            if isinstance(value, kinds):
                 seen[id(value)] = value, replace(value)
             elif (opened := _opened(value)) and len(opened[0]) <= _MAX_ITEMS:
                 parts = [visit(part, depth + 1) for part in opened[0]]
@@ -87,7 +90,8 @@ def _opened(value: Any) -> tuple[Any, Callable[[list[Any]], Any]] | None:
         return [value.__wrapped__], lambda parts: functools.partial(_call_jitted, parts[0])
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords], lambda p: kind(p[0], *p[1], **p[2])
-    if kind.__module__.partition(".")[0] == "pandas" or not hasattr(value, "__dict__"):
+    is_data = isinstance(value, _ARRAYS) or kind.__module__.partition(".")[0] == "pandas"
+    if is_data or not hasattr(value, "__dict__"):
         return None
     fields = dict(vars(value))
 

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from structops._core import nested
 from structops._core.arrays import full_precision, is_traced
-from structops._core.captured import Absent, picklable, with_arrays
+from structops._core.captured import Absent, picklable, with_captured
 from structops._core.jaxprs import equations_within, evaluate, jaxpr_key
 from structops._core.narrowing import check_narrowing, to_numpy
 from structops._core.tiles import Bound, plain_type, sealed
@@ -27,6 +27,11 @@ class Source(NamedTuple):
     x64: bool
 
     def trace(self) -> "Program":
+        return self.hoisted().program
+
+    def hoisted(self, change: Callable[[Any], Any] = lambda fn: fn) -> "Hoisted":
+        """`change(fn)`, traced with zeros for what is absent."""
+
         def fill(array: Any) -> Any:
             if not isinstance(array, Absent):
                 return array
@@ -35,7 +40,7 @@ class Source(NamedTuple):
             return jnp.full(kind.shape, zero)
 
         with jax.enable_x64(self.x64):
-            return hoist(with_arrays(self.fn, fill), *self.types).program
+            return hoist(change(with_captured(self.fn, fill)), *self.types)
 
 
 class Program:
@@ -56,7 +61,7 @@ class Program:
     ) -> None:
         self.jaxpr: Any = closed.jaxpr
         self.in_tree, self.out_tree = trees
-        self.name, self.late, self._source = name, late, source
+        self.name, self.late, self.source = name, late, source
         self._key = jaxpr_key(self.jaxpr), trees, origin
         self._hash = hash(self._key)
 
@@ -72,12 +77,16 @@ class Program:
     def __deepcopy__(self, memo: Any) -> "Program":
         return self
 
+    def follows_source(self) -> bool:
+        """Whether its function still traces to it, as it may not once a variable has changed."""
+        again = None if self.source is None else self.source.trace()
+        return again is not None and (again == self or str(again.jaxpr) == str(self.jaxpr))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A jaxpr does not pickle, so the function does, if it still traces to this program."""
-        source: Any = self._source
-        again = None if source is None else source.trace()
-        if again is None or (again != self and str(again.jaxpr) != str(self.jaxpr)):
-            why = "holds traced values" if again is None else "has changed since it was traced"
+        source: Any = self.source
+        if not self.follows_source():
+            why = "holds traced values" if source is None else "has changed since it was traced"
             raise TypeError(
                 f"An operator on the function {self.name}, which {why}, cannot be pickled. Save "
                 "it with so.save, and build it again to load it."
@@ -176,7 +185,7 @@ def _hoist(fn: Callable[..., Any], types: list[Any]) -> Hoisted:
         return jax.make_jaxpr(explicit)(*arrays, flat), (arrays, closed.consts, result)
 
     opened, ((mine, closed_over), consts, result) = trace(static)
-    with_arrays(static, functools.partial(_check_captured, consts, name))
+    with_captured(static, functools.partial(_check_captured, consts, name))
     early, trees = (*mine, *closed_over), (in_tree, jax.tree.structure(result))
     source = _source(eqx.combine(jax.tree.map(Absent, dynamic), static), consts, types)
     found = [const for const in nested.constants(opened) if not isinstance(const, Literal)]
@@ -226,7 +235,7 @@ def _source(fn: Any, consts: Sequence[Any], types: list[Any]) -> Source | None:
         traced.discard(id(array))
         return Absent(array) if is_traced(array) else array
 
-    fn = with_arrays(fn, forget)
+    fn = with_captured(fn, forget)
     return None if traced else Source(fn, types, jnp.result_type(float) == np.float64)
 
 
@@ -240,7 +249,7 @@ def _scalar_arrays(opened: Any, fn: Any, trace: Callable[[Any], Any]) -> list[An
         (eqn.primitive, _types(eqn.outvars)) for eqn in equations_within(closed.jaxpr)
     ]
     for kinds in ("fiub", "f"):  # An integer may be a size, or decide a branch in Python.
-        other = with_arrays(fn, lambda array, kinds=kinds: _moved(array, kinds))  # type: ignore[misc]
+        other = with_captured(fn, lambda array, kinds=kinds: _moved(array, kinds))  # type: ignore[misc]
         if other is fn:
             break
         try:

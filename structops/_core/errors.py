@@ -199,9 +199,9 @@ def any_over_vmap(flag: Bool[ArrayLike, "..."]) -> Bool[Array, ""]:
 
 def _member(severity: Array, by_member: bool) -> Int[Array, " axes"]:
     """The index of the first largest `severity`, over the axes of `vmap` too, and then -1s."""
-    nowhere = np.full(_AXES, -1, np.int32)
+    nowhere = jnp.full(_AXES, -1, jnp.int32)  # NumPy's would be a leaf of a function that checks.
     if jax.sharding.get_abstract_mesh().manual_axes:  # It would count from this device's share.
-        return nowhere  # type: ignore[return-value]
+        return nowhere
     if not by_member:
         return _locate(any_true(severity), nowhere)[1]
     locate = lambda severity: _locate(severity, nowhere)

@@ -1,7 +1,8 @@
 """Operators as a file holds them, where that is not how they are in memory.
 
 A constant of a formula is static, but every version saves it as the array `scale`. And before
-version 4, a product such as `A.T @ A` held both of its halves.
+version 4, a product such as `A.T @ A` held both of its halves, and so did a function that closed
+over one.
 """
 
 import functools
@@ -14,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from structops._core.arrays import is_traced
+from structops._core.captured import with_captured
+from structops._core.closure import Hoisted
 from structops._storage import parts
 from structops._storage.parts import Path
 from structops.operators import LowRank, Operator, _simplify
@@ -36,8 +39,8 @@ class Product(product.Product):
     keeps_right: bool = eqx.field(static=True)
 
 
-def with_scales(tree: Any) -> Any:
-    """`tree`, with a leaf for each constant."""
+def with_scales(tree: Any, shared: dict[int, Any] | None = None) -> Any:
+    """`tree`, with a leaf for each constant. With `shared`, terms scaled at once hold one array."""
     if not any(isinstance(part, scaled.Multiple) for _, part in parts.walk(tree)):
         return tree
 
@@ -45,6 +48,8 @@ def with_scales(tree: Any) -> Any:
         if not isinstance(part, scaled.Multiple):
             return part
         scale = part.scale if hasattr(part._marker, "shape") else None  # Or it was filtered out.
+        if shared is not None and not part._mapped_shape:
+            scale = shared.setdefault(id(part.number), scale)
         return from_fields(Scaled, vars(part) | {"scale": scale})
 
     return parts.rebuilt(tree, change)
@@ -87,6 +92,62 @@ def with_both_halves(tree: Any) -> Any:
         return _each(_written)(part)
 
     return parts.rebuilt(tree, change)
+
+
+def with_earlier_functions(
+    tree: Any, shares: bool, fits: Callable[[Path, Hoisted], bool] | None = None
+) -> Any:
+    """`tree`, whose functions hold their operators' arrays as they did before version 4.
+
+    Such a function is traced again, and stays so after loading. The terms of `-(a + b)` held one
+    array, if it `shares`, or else one each, as after `jit`. `fits` says whether a file has a form.
+    """
+
+    def change(path: Path, part: Any) -> Any:
+        if not isinstance(part, Hoisted) or (fits and fits(path, part)):
+            return part
+        older = _earlier_function(part, shares)
+        return part if fits and not fits(path, older) else older
+
+    return parts.rebuilt(tree, change)
+
+
+def _earlier_function(function: Hoisted, shares: bool) -> Hoisted:
+    program, shared = function.program, {} if shares else None  # type: ignore[var-annotated]
+    if not (_holds_newer(function) and program.follows_source()):
+        return function
+
+    def earlier(part: Any) -> Any:
+        # Such a product was not known to be symmetric, which changes how its arrays are read.
+        plain = lambda _, x: with_symmetry(x, Symmetry.NONE) if isinstance(x, Product) else x
+        part = parts.rebuilt(with_both_halves(with_scales(part, shared)), plain)
+        return with_earlier_functions(part, shares)
+
+    older = program.source.hoisted(lambda fn: with_captured(fn, earlier, Operator | Hoisted))  # type: ignore[union-attr]
+    # The skeleton may be a batch, abstract, or filtered to its floats.
+    pairs = zip(function.arrays, program.jaxpr.invars, strict=False)
+    held = [(a, variable.aval) for a, variable in pairs if a is not None]
+    batch = next((a.shape[: a.ndim - aval.ndim] for a, aval in held), ())
+
+    def alike(array: Any) -> Any:
+        if len(held) < len(function.arrays) and not eqx.is_inexact_array(array):
+            return None
+        if any(isinstance(a, jax.ShapeDtypeStruct) for a, _ in held):
+            return jax.ShapeDtypeStruct(batch + array.shape, array.dtype, weak_type=array.weak_type)
+        return jnp.broadcast_to(array, batch + array.shape)
+
+    return jax.tree.map(alike, older)
+
+
+def _holds_newer(part: Any) -> bool:
+    """Whether a constant or a `Gram` is in `part`, or in reach of a function in it."""
+    found: list[Any] = []
+    for _, inner in parts.walk(part):
+        if isinstance(inner, scaled.Multiple | Gram):
+            return True
+        if isinstance(inner, Hoisted) and (source := inner.program.source):
+            with_captured(source.fn, found.append, Operator | Hoisted)
+    return any(map(_holds_newer, found))
 
 
 def _each(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:

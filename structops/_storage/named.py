@@ -4,6 +4,7 @@ Each given leaf is named by its path. Beside those are the keys of factors, the 
 and the header: JSON, with the type of each array and a record of each part that can be checked.
 """
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -110,6 +111,8 @@ def decode(like: Any, arrays: Mapping[str, Any], source: str) -> Any:
     is_found = lambda tree: set(_leaf_names(parts.given_leaves(tree)).values()) <= set(arrays)
     if not is_found(like) and is_found(older := forms.with_both_halves(like)):
         like = older
+    for shares in (True, False):
+        like = forms.with_earlier_functions(like, shares, functools.partial(_holds, arrays))
     if header:
         places = _names(_nodes(like))
         text = lambda path: header["parts"].get(places[path], {}).get("frame", "()")
@@ -142,6 +145,14 @@ def decode(like: Any, arrays: Mapping[str, Any], source: str) -> Any:
         for path, name in wanted.items()
     }
     return restore(like, found, notes, records if header else None)
+
+
+def _holds(arrays: Mapping[str, Any], path: Path, function: Any) -> bool:
+    """Whether the arrays under `path` have the shapes of those of `function`."""
+    prefix = f"{_prefix(_name(path))}arrays."
+    names = sorted((name for name in arrays if str(name).startswith(prefix)), key=_in_order)
+    wanted = [(a.ndim,) if _is_empty(a) else a.shape for a in jax.tree.leaves(function)]
+    return [np.shape(arrays[name]) for name in names] == wanted
 
 
 # Names.

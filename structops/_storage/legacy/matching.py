@@ -5,6 +5,7 @@ between them, which are skipped, differ among releases. So each part gives all i
 where they end, and the file loads if just one reading of the whole ends where the file does.
 """
 
+import contextlib
 import operator
 import os
 import tokenize
@@ -53,8 +54,7 @@ def read_leaves(file: IO[bytes], like: Any) -> Any:
         like = frames.with_frames(like, frames.without_origins)
         reading = _as_today(arrays, like)
     if reading is None:
-        like = forms.with_both_halves(forms.with_scales(like))
-        reading = _as_today(arrays, like) or _as_earlier(arrays, like)
+        like, reading = _with_earlier_forms(arrays, like)
     dense = dict(reading.dense)
     like = parts.rebuilt(like, dense.get) if dense else like
     owners = {path: part for path, part in parts.walk(like) if parts.given_fields(part)}
@@ -90,6 +90,16 @@ def _as_today(arrays: Sequence[np.ndarray], like: Any) -> Reading | None:
         tuple((path, at) for at, path in enumerate(leaves) if path in known),
         tuple((owner(path), at) for at, path in enumerate(leaves) if path not in known),
     )
+
+
+def _with_earlier_forms(arrays: Sequence[np.ndarray], like: Any) -> tuple[Any, Reading]:
+    read = lambda like: (like, _as_today(arrays, like) or _as_earlier(arrays, like))
+    like = forms.with_both_halves(forms.with_scales(like))
+    shared, apart = (forms.with_earlier_functions(like, shares) for shares in (True, False))
+    if len(jax.tree.leaves(shared)) < len(jax.tree.leaves(apart)):
+        with contextlib.suppress(ValueError):
+            return read(apart)
+    return read(shared)
 
 
 def _as_earlier(arrays: Sequence[np.ndarray], like: Any) -> Reading:

@@ -18,8 +18,7 @@ from structops._core.unchecked import unchecked
 from structops.linalg._protocol.factor import Factor
 from structops.linalg._protocol.report import Report, Status, first_failure, nan_if_failed
 from structops.linalg._protocol.segments import non_finite_in, norm_in
-from structops.linalg._structures.iterative.factor import Iterative
-from structops.linalg._structures.products import check_whole
+from structops.linalg._structures.products import check_whole, solve_from
 from structops.operators._base import Operator
 from structops.operators._batching.mapping import broadcast_map
 from structops.operators._exact import exact
@@ -56,10 +55,10 @@ def logdet(f: Prepared, b: None) -> tuple[Array, Report]:
 
 
 def solve(f: Prepared, b: Array, guess: Array | None = None) -> tuple[Array, Report]:
-    """`guess` is `(..., n, k)`. Only an iteration on the whole matrix has a use for it."""
+    """`guess` is `(..., n, k)`. Only an iteration has a use for it."""
 
     def task(factor: Factor, columns: Array, *start: Array) -> tuple[Any, Array, Report]:
-        x, report = factor.solve(columns, *(start if isinstance(factor, Iterative) else ()))
+        x, report = solve_from(factor, columns, *start)
         return x, x, report
 
     start = () if guess is None else (guess.astype(f.dtype),)

@@ -11,10 +11,15 @@ The estimates share probes, so their spread alone understates the error of their
 missing is their covariance. Let `Δᵢⱼ` be the change in estimate `i` if probe `j` leaves its space.
 Without `j` it is independent of that probe, over which estimate `j` is unbiased. So the covariance
 is the mean of `Δᵢⱼ Δⱼᵢ`, which needs no further product.
+
+Random signs take a diagonal exactly, and `P` spoils that. So where the diagonal dominates, the
+plain `ωᵀ A ω` is better. Each probe gives whichever kind varies less among the others once it has
+left their spaces. That choice is independent of the probe, and so adds no bias.
 """
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
@@ -23,7 +28,7 @@ from jaxtyping import Array, Float
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.norms import Map, column_scale
 
-_PAIRED = 32  # The pairs among so many probes estimate the covariance.
+_PAIRED = 32  # So many probes serve to estimate the covariance and the spreads.
 
 
 def sampling_error(samples: Float[Array, "... p"]) -> Float[Array, "..."]:
@@ -71,33 +76,48 @@ def deflated_trace(matmul: Map, signs: Float[Array, "n p"]) -> tuple[Array, Arra
     # Column i of `R⁻ᵀ` is orthogonal to every column of `R` but the i-th, even if `R` is singular.
     u, values, vh = lapack.svd(q.T @ y)
     floor = jnp.where(values[0] > 0, eps * values[0], 1)
-    s = _unit((u * (floor / jnp.maximum(values, floor))) @ vh, axis=0)
+    s = _unit((u * (floor / jnp.maximum(values, floor))) @ vh)
     h, w = q.T @ z, q.T @ signs
     inside = w - s * jnp.sum(s * w, axis=0)
     v, av = signs - q @ inside, y - z @ inside
-    value, error = _mean_and_error(
-        jnp.trace(h) - jnp.sum(s * (h @ s), axis=0) + jnp.sum(v * av, axis=0)
-    )
-    covariance = _covariance(*stop_gradient((s, w, h, q.T @ av + z.T @ v)))
+    lacked, sampled = jnp.sum(s * (h @ s), axis=0), jnp.sum(v * av, axis=0)
+    deflated, plain = jnp.trace(h) - lacked + sampled, jnp.sum(signs * y, axis=0)
+    changes = _changes(*stop_gradient((s, w, h, q.T @ av + z.T @ v)))
+    count = len(changes)
+    without = stop_gradient((deflated[:count, None] + changes, plain[:count, None]))
+    own, other = (_spread_of_others(a, changes.shape) for a in without)
+    deflates = (2 + 64 / count**2) * own < other  # Covariance doubles it, and a few may mislead.
+    value, error = _mean_and_error(jnp.where(deflates, deflated, plain))
+    paired = jnp.where(deflates[:count, None], changes[:, :count], 0)
+    covariance = jnp.maximum((paired * paired.T)[np.triu_indices(count, 1)].mean(), 0)
     # If the rank is just what a space holds, the changes are large, and their mean is all noise.
     covariance = jnp.minimum(covariance, len(s) / 2 * error**2)
+    # With one more, they all tend to fall short of what the whole span shows.
+    lacked, sampled = (abs(jnp.where(deflates, a, 0).mean()) for a in (lacked, sampled))
+    short = stop_gradient(jnp.maximum(lacked - sampled, 0))
     rounding = 4 * eps * stop_gradient(jnp.abs(jnp.diagonal(h)).sum() + jnp.abs(value))
-    return scale * value, scale * jnp.sqrt(error**2 + covariance + rounding**2)
+    return scale * value, scale * jnp.sqrt(error**2 + covariance + (short / 2) ** 2 + rounding**2)
 
 
-def _covariance(
+def _changes(
     s: Float[Array, "p p"], w: Float[Array, "p p"], h: Float[Array, "p p"], g: Float[Array, "p p"]
-) -> Float[Array, ""]:
-    """That of two estimates. A column of `g` is `(A + Aᵀ) v`, and all is in the span's basis."""
-    s, w, g = (a.T[:_PAIRED] for a in (s, w, g))
-    # Without probe j, the space of probe i also lacks `u[i, j]`.
-    u = _unit(s[None] - (s @ s.T)[:, :, None] * s[:, None], axis=2)
-    along = jnp.einsum("ijp,ip->ij", u, w)
-    changes = (1 - along**2) * jnp.sum((u @ h) * u, axis=2)
-    changes -= along * jnp.einsum("ijp,ip->ij", u, g)
-    return jnp.maximum((changes * changes.T)[np.triu_indices(len(s), 1)].mean(), 0)
+) -> Float[Array, "paired p"]:
+    """The first rows of `Δ`. A column of `g` is `(A + Aᵀ) v`, and all is in the span's basis."""
+
+    def row(own: tuple[Array, ...]) -> Array:
+        first, w, g = own
+        u = _unit(s - jnp.outer(first, first @ s))  # Without probe j, it also lacks column j.
+        along = w @ u
+        return (along**2 - 1) * jnp.sum(u * (h @ u), axis=0) + along * (g @ u)
+
+    return jax.lax.map(row, tuple(a.T[:_PAIRED] for a in (s, w, g)))
 
 
-def _unit(vectors: Array, axis: int) -> Array:
-    lengths = jnp.linalg.norm(vectors, axis=axis, keepdims=True)
-    return vectors / jnp.where(lengths > 0, lengths, 1)
+def _spread_of_others(values: Float[Array, "paired _"], shape: tuple[int, ...]) -> Array:
+    """For each column j, the variance over the rows but j."""
+    return jnp.var(jnp.broadcast_to(values, shape), axis=0, where=~jnp.eye(*shape, dtype=bool))
+
+
+def _unit(columns: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    lengths = jnp.linalg.norm(columns, axis=0, keepdims=True)
+    return columns / jnp.where(lengths > 0, lengths, 1)

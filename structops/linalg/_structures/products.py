@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,14 @@ class Composite(Factor):
     """A factor that hands each solve on to its parts."""
 
 
+def solve_from(
+    factor: Factor, b: Float[Array, "n k"], guess: Float[Array, "n k"] | None = None
+) -> Found:
+    """`factor.solve(b)`. It starts from `guess` if its `solve` has a use for one."""
+    takes_guess = guess is not None and getattr(factor, "takes_guess", False)
+    return factor.solve(b, guess) if takes_guess else factor.solve(b)  # type: ignore[call-arg]
+
+
 class Chain(Composite):
     """Its `factors` solve one after another."""
 
@@ -47,13 +55,15 @@ class Chain(Composite):
 class ProductFactor(Chain):
     """`(A B)⁻¹ = B⁻¹ A⁻¹`, for square factors."""
 
+    takes_guess: ClassVar[bool] = True
+
     def method(self) -> Method:
         return Method("product, factor by factor", 0)
 
-    def solve(self, b: Float[Array, "n k"]) -> tuple[Float[Array, "n k"], Report]:
+    def solve(self, b: Float[Array, "n k"], guess: Float[Array, "n k"] | None = None) -> Found:
         reports = []
-        for factor in self.factors:
-            b, report = factor.solve(b)
+        for i, factor in enumerate(self.factors, 1):
+            b, report = solve_from(factor, b, guess if i == len(self.factors) else None)
             reports.append(report)
         return b, in_turn(reports)
 

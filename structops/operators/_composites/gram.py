@@ -11,6 +11,7 @@ from structops.operators._base import Operator, Symmetry, symmetry, transpose
 from structops.operators._composites.product import Product, chained, links_of
 from structops.operators._indexing.selection import Selection, are_equal
 from structops.operators._matrices.dense import Dense
+from structops.operators._matrices.low_rank import LowRank
 from structops.operators._mirrors import noted
 from structops.operators._structure import Structure, take
 
@@ -54,6 +55,10 @@ class Gram(Product):
     _tied = Structure._tied
 
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        if isinstance(self.op, LowRank):
+            # A function that closed over this product once held two other arrays of these shapes.
+            # With the marker among its leaves, a file of bare leaves shows which it has.
+            x = x + self._marker.sum().astype(x.dtype)
         inner, outer = self.op._rmatmul, self.op._matmul
         inner, outer = (outer, inner) if self.flipped else (inner, outer)
         return outer(inner(x) if self.middle is None else self.middle._matmul(inner(x)))

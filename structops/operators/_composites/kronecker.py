@@ -36,8 +36,12 @@ class Kronecker(Structure):
     def _matmul(self, x: Float[Array, "n k"]) -> Float[Array, "m k"]:
         # Factors that shrink go first, so that nothing is larger than both `x` and the result.
         growth = [m / max(n, 1) for m, n in zip(self.sizes(0), self.sizes(1), strict=True)]
-        order = sorted(range(len(growth)), key=lambda axis: (growth[axis], -axis))
-        return along_axes({a: _product(self.factors[a]) for a in order}, x, self.sizes(1))
+        # A function's leaves are stored in the order in which it reads them, so this one is fixed.
+        order = sorted(range(len(growth)), key=growth.__getitem__)
+        maps = {axis: _product(self.factors[axis]) for axis in order}
+        if all(isinstance(factor, Dense) for factor in self.factors):  # Those have been read.
+            order.sort(key=lambda axis: (growth[axis], -axis))
+        return along_axes({axis: maps[axis] for axis in order}, x, self.sizes(1))
 
     def _dense(self) -> Float[Array, "m n"]:
         return functools.reduce(jnp.kron, (f._dense().astype(self.dtype) for f in self.factors))
@@ -68,7 +72,10 @@ class Kronecker(Structure):
 
 def _product(op: Operator) -> Callable[[Array], Array]:
     """`op._matmul`. A stored matrix comes from the right, so that `vmap`'s axis stays in front."""
-    return (lambda x: (x.T @ op.a.T).T) if isinstance(op, Dense) else op._matmul
+    if not isinstance(op, Dense):
+        return op._matmul
+    right = op.a.T
+    return lambda x: (x.T @ right).T
 
 
 def along_axes(

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from structops.linalg._protocol.factor import Factor, Method, Quadratic
+from structops.linalg._protocol.factor import Factor, Found, Method, Quadratic
 from structops.linalg._protocol.report import Report
-from structops.linalg._structures.products import Composite, in_turn
+from structops.linalg._structures.products import Composite, in_turn, solve_from
 from structops.operators._batching.mapping import vmap
 from structops.operators._batching.members import Members
 from structops.operators._batching.repeat import as_repeat
@@ -19,15 +19,17 @@ class BlockFactor(Composite):
     """A factor for each block of a block-diagonal."""
 
     blocks: Members
+    takes_guess: ClassVar[bool] = True
 
     def method(self) -> Method:
         return Method("block by block", 0)
 
-    def _each(self, fn: Callable[..., Any], b: Float[Array, "n k"]) -> list[Any]:
-        return list(map(vmap(fn), self.blocks.groups, self.blocks.split(b, 0)))
+    def _each(self, fn: Callable[..., Any], *columns: Float[Array, "n k"]) -> list[Any]:
+        return list(map(vmap(fn), self.blocks.groups, *(self.blocks.split(b, 0) for b in columns)))
 
-    def solve(self, b: Float[Array, "n k"]) -> tuple[Float[Array, "n k"], Report]:
-        xs, reports = zip(*self._each(lambda block, part: block.solve(part), b), strict=True)
+    def solve(self, b: Float[Array, "n k"], guess: Float[Array, "n k"] | None = None) -> Found:
+        start = () if guess is None else (guess,)
+        xs, reports = zip(*self._each(solve_from, b, *start), strict=True)
         return self.blocks.merge(xs, 0), in_turn(report.worst() for report in reports)
 
     def logdet(self) -> tuple[Float[Array, ""], Report]:
@@ -66,6 +68,7 @@ class PaddedFactor(Composite):
 
     inner: Factor
     slots: Int[Array, " n"]
+    takes_guess: ClassVar[bool] = True
 
     def method(self) -> Method:
         return Method("small blocks padded to shared sizes", 0)
@@ -74,8 +77,9 @@ class PaddedFactor(Composite):
         zeros = jnp.zeros((self.inner.size, b.shape[1]), b.dtype)
         return zeros.at[self.slots].set(b, unique_indices=True)
 
-    def solve(self, b: Float[Array, "n k"]) -> tuple[Float[Array, "n k"], Report]:
-        x, report = self.inner.solve(self._spread(b))
+    def solve(self, b: Float[Array, "n k"], guess: Float[Array, "n k"] | None = None) -> Found:
+        start = None if guess is None else self._spread(guess)
+        x, report = solve_from(self.inner, self._spread(b), start)
         return x[self.slots], report
 
     def logdet(self) -> tuple[Float[Array, ""], Report]:

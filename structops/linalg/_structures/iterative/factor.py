@@ -41,6 +41,7 @@ class Iterative(Guarded):
     """A subclass gives `_iterate`. With a fallback, work on many columns goes there at once."""
 
     iterates: ClassVar[bool] = True
+    takes_guess: ClassVar[bool] = True
 
     @abc.abstractmethod
     def _iterate(
