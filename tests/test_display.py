@@ -82,6 +82,13 @@ def test_what_is_small_shows_its_numbers(quick_compile):
     assert repr(ragged).splitlines()[1:] == ["[1.5, 2]", "[]", "[3]"]
 
 
+def test_a_factorisation_and_a_report_show_their_values(quick_compile):
+    op = so.Diagonal([1.0, 4.0])
+    found, info = so.factorize(op, return_info=True)
+    assert repr(found) == f"Factorization of {op!r}"
+    assert repr(info) == "Info(converged=True, steps=0, residual=0, stderr=0, fallback=False)"
+
+
 def test_a_posterior_takes_a_few_lines():
     gp = so.GaussianProcess(so.kernels.RBF(0.3), np.linspace(0, 1, 20), 0.01, mean=jnp.sin)
     lines = ["k=RBF(lengthscale=0.3, variance=1)", "x=float32[20]", "noise=0.01", "mean=sin"]

@@ -22,7 +22,7 @@ from structops._storage.parts import Path
 from structops.operators import LowRank, Operator, _simplify
 from structops.operators._base import Symmetry, from_fields, symmetry, with_symmetry
 from structops.operators._composites import product, scaled
-from structops.operators._composites.gram import Gram
+from structops.operators._composites.gram import Gram, as_weight
 
 _SCALE = jax.tree_util.GetAttrKey("scale")
 
@@ -37,6 +37,7 @@ class Product(product.Product):
     """A `Gram` with both of its halves. A file knows it by this name."""
 
     keeps_right: bool = eqx.field(static=True)
+    weight_symmetry: Symmetry | None = eqx.field(static=True)  # If its first factor has a scale.
 
 
 def with_scales(tree: Any, shared: dict[int, Any] | None = None) -> Any:
@@ -158,6 +159,7 @@ def _written(op: Gram) -> Operator:
     if isinstance(op.op, LowRank) and op.middle is None:  # It was multiplied out, and stays so.
         return with_symmetry(functools.reduce(_simplify.matmul, op.factors), symmetry(op))
     fields = {"_marker": op._marker, "_symmetry": op._symmetry, "_mesh": op._mesh}
+    fields |= {"weight_symmetry": None if op.weight is None else symmetry(op.weight)}
     return from_fields(Product, fields | {"factors": op.factors, "keeps_right": op.flipped})
 
 
@@ -170,8 +172,11 @@ def in_memory(part: Any, number: scaled.Number | None, name: str) -> Any:
         if number is None:
             return from_fields(scaled.Scaled, fields | {"op": part.op, "scale": part.scale})
         return from_fields(scaled.Multiple, fields | {"op": part.op, "number": number})
-    half = len(part.factors) // 2
-    left, middle, right = part.factors[:half], part.factors[half:-half], part.factors[-half:]
+    links, half, weight = part.factors, len(part.factors) // 2, None
+    if part.weight_symmetry is not None:
+        weight = as_weight(with_symmetry(links[0], part.weight_symmetry), part.matrix_shape[0])
+        links = (links[0].op, *links[1:])  # type: ignore[attr-defined]
+    left, middle, right = links[:half], links[half:-half], links[-half:]
     if not is_traced(part) and not all(map(_are_mirrored, left, reversed(right))):
         raise ValueError(
             f"{name} describes another model than the saved one: it is a matrix times its own "
@@ -181,13 +186,13 @@ def in_memory(part: Any, number: scaled.Number | None, name: str) -> Any:
     kept = right if part.keeps_right else left
     plain = fields | {"_symmetry": Symmetry.NONE, "_mesh": None, "factors": kept}
     fields |= {"op": from_fields(product.Product, plain) if half > 1 else kept[0]}
-    fields |= {"middle": middle[0] if middle else None}
+    fields |= {"middle": middle[0] if middle else None, "weight": weight}
     return from_fields(Gram, fields | {"flipped": part.keeps_right, "is_inferred": True})
 
 
 def _are_mirrored(left: Operator, right: Operator) -> bool:
     arrays = lambda op: list(parts.given_leaves(scaled.with_leaves(op)).values())
-    pairs = zip(arrays(left.mT), arrays(right), strict=True)
+    pairs = zip(arrays(left.mT), arrays(right.mT.mT), strict=True)  # Unused entries become alike.
     wide = [(np.asarray(a, float), np.asarray(b, float)) for a, b in pairs]
     close = lambda a, b: np.allclose(a, b, 0, 1e-5 * np.nanmax(abs(a), initial=0), equal_nan=True)
     return all(a.shape == b.shape and close(a, b) for a, b in wide)

@@ -17,7 +17,8 @@ from structops.operators import _simplify
 from structops.operators._base import Operator, Symmetry, at_least
 from structops.operators._batching.mapping import broadcast_map
 from structops.operators._composites.batch_sum import sum_members
-from structops.operators._composites.scaled import Multiple, Number
+from structops.operators._composites.gram import has_inferred
+from structops.operators._composites.scaled import Multiple, Number, is_diagonal, is_negative
 from structops.operators._composites.transposed import Transposed as Transposed
 from structops.operators._eager import as_one_program, jitted
 from structops.operators._grams import as_gram
@@ -130,7 +131,11 @@ def _operands(a: Any, b: Any, sign: str) -> tuple[Operator, Operator]:
 
 
 def add(a: Any, b: Any) -> Operator:
-    return broadcast_map(_simplify.add, *_operands(a, b, "+"))
+    (a, b), at_most = _operands(a, b, "+"), Symmetry.PSD
+    for op, other in ((a, b), (b, a)):
+        if is_diagonal(other) and has_inferred(op) and is_negative(other):
+            at_most = Symmetry.SYMMETRIC
+    return broadcast_map(lambda x, y: _simplify.add(x, y, at_most), a, b)
 
 
 def negate(op: Operator) -> Operator:
@@ -146,12 +151,11 @@ def _presumption(op: Operator, value: Any) -> Symmetry:
     """The most that the blocks of `op` may presume after scaling or shifting by `value`.
 
     If `op` is not PSD and `value` is known to be negative, a block must not be presumed PSD either.
-    Otherwise its solve would try Cholesky, and fail.
+    Otherwise its solve would try Cholesky, and fail. Nor must `A.T @ A`, which nobody declared so.
     """
-    known = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
-    if op.is_psd or not known or isinstance(value, jax.core.Tracer) or np.size(value) != 1:
-        return Symmetry.PSD
-    return Symmetry.SYMMETRIC if np.asarray(value).item() < 0 else Symmetry.PSD
+    is_number = np.isscalar(value) or getattr(value, "size", None) == 1
+    follows_sign = (is_number and not op.is_psd) or has_inferred(op)
+    return Symmetry.SYMMETRIC if follows_sign and is_negative(value) else Symmetry.PSD
 
 
 def _times_number(op: Operator, value: float, like: Array) -> Operator:

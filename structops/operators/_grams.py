@@ -6,10 +6,11 @@ import jax
 
 from structops._core.meshes import on_any_mesh
 from structops.operators import _simplify
-from structops.operators._base import Operator, transpose
+from structops.operators._base import Operator, Symmetry, transpose, with_symmetry
 from structops.operators._batching.mapping import broadcast_map
 from structops.operators._composites.gram import Gram
 from structops.operators._composites.product import Product, chained, links_of
+from structops.operators._composites.scaled import Multiple, Scaled, is_diagonal, is_negative
 from structops.operators._matrices.dense import as_operator
 from structops.operators._matrices.sparse import Sparse, with_patterns
 from structops.operators._mirrors import is_transpose, noted
@@ -46,10 +47,13 @@ def as_gram(a: Operator, b: Operator) -> Operator | None:
     if is_transpose(a, b) or is_transpose(b, a):
         flipped = _keeps_right(a, b)
         return broadcast_map(lambda one: _simplify.gram(one, flipped, True), b if flipped else a)
-    if not (isinstance(a, Product) or isinstance(b, Product)):
-        return None
     links = [*links_of(a), *links_of(b)]
     half = len(links) // 2
+    weights: list[Scaled] = []
+    if isinstance(first := links[0], Scaled) and not (
+        is_diagonal(first) or isinstance(links[-1], Scaled)
+    ):
+        weights, links[0] = [first], first.op
     left, middle, right = links[:half], links[half:-half], links[-half:]
     pairs = list(zip(left, reversed(right), strict=True))
     is_noted = [is_transpose(x, y) or is_transpose(y, x) for x, y in pairs]
@@ -63,9 +67,16 @@ def as_gram(a: Operator, b: Operator) -> Operator | None:
     def one(*parts: Operator) -> Operator:
         first, *rest = parts[:half]
         kept = chained([first if flipped else with_patterns(first), *rest])
-        return Gram(kept, parts[half] if middle else None, flipped, True)
+        weight = parts[-1] if weights else None
+        return Gram(kept, parts[half] if middle else None, flipped, True, weight)
 
-    return broadcast_map(one, *(right if flipped else left), *middle)
+    return broadcast_map(one, *(right if flipped else left), *middle, *map(_signed, weights))
+
+
+def _signed(multiple: Scaled) -> Operator:
+    """Its scale is presumed positive, unless it is known not to be."""
+    value = multiple.number.value if isinstance(multiple, Multiple) else multiple.scale
+    return with_symmetry(multiple, Symmetry.SYMMETRIC if is_negative(value) else Symmetry.PSD)
 
 
 def _keeps_right(left: Operator, right: Operator) -> bool:

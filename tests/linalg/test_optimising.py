@@ -40,6 +40,18 @@ def test_a_guess_saves_steps_and_cannot_spoil_the_answer(kind, rng):
 
 
 @slow
+def test_a_guess_reaches_the_parts_that_iterate(rng):
+    d, b = jnp.linspace(1, 3, 520), rng.normal(size=522).astype("f")
+    hessian = so.psd(so.hessian(lambda x: d @ x**2 / 2, d))
+    op = so.block_diag(so.Diagonal(d) @ hessian, so.Identity(2))
+    exact = b / np.append(d**2, [1, 1]).astype("f")
+    solve = lambda guess: so.solve(op, b, guess=guess, return_info=True)
+    (x, cold), (same, warm) = solve(0 * b), solve(exact)
+    assert_close(np.stack([x, same]), [exact, exact], 1e-4)
+    assert cold.steps > warm.steps == 0
+
+
+@slow
 def test_a_guess_and_a_preconditioner_have_no_derivative(x64, rng):
     a, b = with_spectrum(np.linspace(1, 9, 12), rng) + np.tri(12) / 4, rng.normal(size=12)
 

@@ -61,7 +61,7 @@ def test_the_trace_is_unbiased_and_its_error_bar_is_honest(rng):
         assert np.sqrt(np.mean(stderr**2)) < 2 * spread, name
         off = (a + a.T) / 2 - np.diag(np.diag(a))
         hutchinson = np.sqrt(2 * np.sum(off**2) / 32)
-        assert name in ("flat", "wide step") or spread < hutchinson / 2, name
+        assert spread < hutchinson * (1.6 if name in ("flat", "wide step") else 0.5), name
 
     for rank in (0, 5, 15):
         a = with_spectrum(i <= rank, rng)

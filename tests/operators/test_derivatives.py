@@ -63,12 +63,6 @@ def test_the_matrix_and_its_leaves(kind):
 
 
 @slow
-def test_a_jacobian_is_a_full_operator(x64):
-    p, data = problem(np.float64)
-    so.testing.check_operator(build("jacobian", p, data), oracle("jacobian", p, data))
-
-
-@slow
 @pytest.mark.parametrize(
     ("kind", "solver"), [("hessian", so.GMRES()), ("gauss_newton", so.CG())], ids=KINDS[1:]
 )

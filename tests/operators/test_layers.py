@@ -165,6 +165,24 @@ def test_only_a_true_transpose_makes_a_gram_matrix(rng):
     assert not jax.eval_shape(lambda b, a: b @ a, a.T, a).is_psd
 
 
+def test_a_scale_on_the_first_half_is_kept_once(rng):
+    a = so.Dense(draw(rng, 4, 3))
+    matrix, op = np.asarray(a).T @ np.asarray(a), 2.0 * a.T @ a
+    assert op.is_psd and (a.T / 4 @ a).is_psd and len(floats(op)) == 2
+    assert len(set(map(id, jax.tree.leaves(op)))) == len(jax.tree.leaves(op))  # For donation.
+    assert_allclose(op[1:, 1:] @ np.ones(2, "f"), 2 * matrix[1:, 1:].sum(1), rtol=1e-5)
+    assert_allclose(on_host(lambda x: x / 2, op).to_dense(), matrix / 4, rtol=1e-5)
+
+
+def test_a_product_with_a_transpose_is_not_presumed_psd_against_a_known_sign():
+    a, d = so.Dense(jnp.eye(2)), np.array([1, -3], "f")
+    ops = [-a.T @ a, -2.0 * (a.T @ a), (a.T @ a).add_diagonal(d), so.Diagonal(d) + a.T @ a]
+    ops += [a.T @ a + -3 * so.Identity(2), jax.eval_shape(lambda: (a.T @ a).add_diagonal(-3.0))]
+    assert all(op.is_symmetric and not op.is_psd for op in ops)
+    assert (a.T @ a + so.Diagonal(abs(d))).is_psd and so.gram(a).add_diagonal(d).is_psd
+    assert_allclose(so.solve(ops[2], d), [0.5, 1.5], rtol=1e-6)
+
+
 def test_a_transpose_keeps_nothing_alive():
     a = so.Dense(jnp.ones((2, 2)))
     kept, alive = a.T, weakref.ref(a.a)

@@ -38,6 +38,13 @@ FORMAT = {
     "multiple": (lambda: 3 * dense(), [M, M, 1]),
     "gram": (lambda: so.gram(dense()), [M, M, 1]),
     "gram_with_middle": (lambda: (a := dense()).T @ diagonal() @ a, [M, M, 1, M, 2]),
+    "gram_with_weight": (lambda: 3.0 * (a := dense()).T @ a, [M, M, 1, M, M, 3]),
+    "jacobian": (lambda: so.jacobian(full(2, 1.0).__mul__, full(2, 2.0)), [M, 1, 2]),
+    "hessian": (lambda: so.hessian(full(2, 1.0).__matmul__, full(2, 2.0)), [M, 1, 2]),
+    "gauss_newton": (
+        lambda: so.gauss_newton(full(2, 1.0).__mul__, full(2, 3.0).__matmul__, full(2, 2.0)),
+        [M, 1, 2, 3],
+    ),
     "sum": (lambda: diagonal() + dense(), [M, M, 1, M, 2]),
     "add_diagonal": (lambda: dense().add_diagonal(3.0), [M, M, 1, M, M, 3]),
     "product": (lambda: diagonal() @ dense(), [M, M, 2, M, 1]),

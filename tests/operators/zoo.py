@@ -118,6 +118,21 @@ class Zoo:
         _, a = self.dense(m, n)
         return lambda: so.Function(lambda v: jnp.asarray(a) @ v, (m, n)), a
 
+    def jacobian(self, m, n):
+        (_, a), x = self.dense(m, n), self.normal(n)
+        return lambda: so.jacobian(lambda x: jnp.asarray(a) @ jnp.sinh(x), x), a * np.cosh(x)
+
+    def hessian(self, n):
+        (_, a), x = self.dense(n, n), self.normal(n) / 4
+        f = lambda x: jnp.sum(jnp.exp(jnp.asarray(a) @ x))
+        return lambda: so.hessian(f, x), a.T * np.exp(a @ x) @ a
+
+    def gauss_newton(self, n):
+        (_, a), x = self.dense(n, n), self.normal(n) / 4
+        f, loss = lambda x: jnp.asarray(a) @ jnp.sinh(x), lambda y: jnp.sum(jnp.exp(y))
+        j = a * np.cosh(x)
+        return lambda: so.gauss_newton(f, loss, x), j.T * np.exp(a @ np.sinh(x)) @ j
+
     def kernel(self, n):
         x = 2 * self.normal(n, 2)
         return lambda: so.Kernel(so.kernels.RBF(0.7), x).add_diagonal(1), rbf(x, x, 0.7) + np.eye(n)

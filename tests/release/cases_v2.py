@@ -364,5 +364,39 @@ FORMULAS = {
     "gram-sparse": of(lambda a: a @ a.T, None, v1.sparse),
     "factorize-gram": factorize(v1.plus_noise(mirrored(v1.triangular))),
 }
-CASES = ROUTES | v1.CHANGING | NEW | POSTERIORS | FORMULAS | {"vast": vast}
+
+
+def enclosed(formula, *parts, inside=False):
+    """A function that closes over the result of `formula`, or else applies it `inside`."""
+
+    def lazy(*ops):
+        op = formula(*ops)
+        if inside:
+            return so.Function(lambda v: formula(*ops) @ v, op.shape)
+        return so.Function(lambda v: op @ v, op.shape)
+
+    return of(lazy, formula, *parts)
+
+
+def kron(a, b):
+    return (so.kron if isinstance(a, so.Operator) else np.kron)(a, b)
+
+
+def square_low_rank(v):
+    u, w = v.normal(3, 2), v.normal(3, 2)
+    return so.LowRank(u, w), u @ w.T
+
+
+# Today these have other leaves than they had, or would have them in another order.
+EARLIER = {
+    "gram-toeplitz": mirrored(v1.toeplitz),
+    "gram-scaled": of(lambda a: 2.5 * a.T @ a, None, v1.dense),
+    "function-difference": enclosed(lambda a, b: -(a + b), v1.dense, v1.toeplitz),
+    "function-gram": enclosed(lambda a: 2 * a.T @ a, v1.dense),
+    "function-gram-low-rank": enclosed(lambda a: a.T @ a, square_low_rank),
+    "function-makes-gram": enclosed(lambda a: a.T @ a, square_low_rank, inside=True),
+    "function-kron": enclosed(kron, v1.dense, v1.dense),
+    "function-kron-mixed": enclosed(kron, v1.toeplitz, v1.dense),
+}
+CASES = ROUTES | v1.CHANGING | NEW | POSTERIORS | FORMULAS | EARLIER | {"vast": vast}
 DICTS = ["factorize-cg-keyed", "posterior-dense", "sqrt-shifted-kron"]  # From `to_arrays` too.

@@ -16,5 +16,6 @@ _NAMES = [
     *("cholesky-ragged", "cholesky-low-rank", "cholesky-grid", "cholesky-series"),
     *("posterior-masked", "posterior-graph", "posterior-batch", "posterior-ragged"),
     *v2.FORMULAS,
+    *("gram-scaled", "function-difference", "function-gram"),
 ]
 CASES = {name: (v1.CASES | v2.CASES)[name] for name in _NAMES}

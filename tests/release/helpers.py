@@ -19,6 +19,9 @@ LATE = "hidden-arrays", "v1"  # Its skeleton gives the arrays that the file lack
 WHOLE = {"vast": 1, "factorize-rule-module": 2, "inv-rule-module": 2, "factorize-linear-stack": 2}
 # And these are whole files of a later release, which has no leaf for a constant or a second half.
 LATER = {"scaled": 1, "gram": 2, "gram-batch": 2, "gram-sparse": 4, "factorize-gram": 3}
+LATER |= {"gram-toeplitz": 3, "function-difference": 1, "function-gram": 2}
+# Before version 4 these had other leaves, which they keep.
+KEPT = {"gram-low-rank", "function-difference", "function-gram", "function-gram-low-rank"}
 
 
 def archive_of(version):
@@ -122,7 +125,7 @@ def assert_loads(name, version):
     like = built(name) if (name, version) == LATE else filled(abstract)
     loaded = so.load(released(name, version), like)
     was_dense = version == "v1" and name.startswith(("sqrt", "model"))  # And such a root stays so.
-    if not (was_dense or (name == "gram-low-rank" and version != "v4")):
+    if not (was_dense or (name in KEPT and version != "v4")):
         assert jax.tree.structure(loaded) == jax.tree.structure(like)
     assert_matches(loaded, expected, exact=not is_iterative(name))
 

@@ -42,6 +42,9 @@ class Factorization(eqx.Module):
     _throw: bool = eqx.field(static=True)
     _solver: Solver | None = None
 
+    def __repr__(self) -> str:
+        return f"Factorization of {self._op!r}"
+
     def solve(
         self, b: Any, *, guess: Any = None, return_info: bool = False, throw: bool | None = None
     ) -> Any:

@@ -31,7 +31,7 @@ from structops.operators._matrices.derivative import linearized
 from structops.operators._ragged.kernel import RaggedKernel
 from structops.operators._structure import is_operator, take
 
-_LEAST_TO_DEFLATE = 8  # With fewer products, halving the probes costs more than deflation gains.
+_LEAST_TO_DEFLATE = 12  # With fewer products, halving the probes costs more than deflation gains.
 
 
 def trace(

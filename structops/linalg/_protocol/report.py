@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from structops._core import printing
 from structops._core.errors import raise_if
 from structops._core.folds import largest
 from structops._core.tiles import Bound
@@ -203,6 +204,9 @@ class Info(eqx.Module):
     residual: Float[Array, "*batch"]
     stderr: Float[Array, "*batch"]
     fallback: Bool[Array, "*batch"] | bool = False
+
+    def __repr__(self) -> str:
+        return printing.call(self)
 
 
 class Report(NamedTuple):

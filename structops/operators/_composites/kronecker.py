@@ -38,8 +38,9 @@ class Kronecker(Structure):
         growth = [m / max(n, 1) for m, n in zip(self.sizes(0), self.sizes(1), strict=True)]
         # A function's leaves are stored in the order in which it reads them, so this one is fixed.
         order = sorted(range(len(growth)), key=growth.__getitem__)
-        maps = {axis: _product(self.factors[axis]) for axis in order}
-        if all(isinstance(factor, Dense) for factor in self.factors):  # Those have been read.
+        maps: dict[int, Any] = {axis: self.factors[axis]._matmul for axis in order}
+        if all(isinstance(factor, Dense) for factor in self.factors):
+            maps = {axis: _from_the_right(self.factors[axis]) for axis in order}  # It reads them.
             order.sort(key=lambda axis: (growth[axis], -axis))
         return along_axes({axis: maps[axis] for axis in order}, x, self.sizes(1))
 
@@ -70,11 +71,9 @@ class Kronecker(Structure):
         return Kronecker([take(self.factors[0], outer_rows, outer_columns), *self.factors[1:]])
 
 
-def _product(op: Operator) -> Callable[[Array], Array]:
-    """`op._matmul`. A stored matrix comes from the right, so that `vmap`'s axis stays in front."""
-    if not isinstance(op, Dense):
-        return op._matmul
-    right = op.a.T
+def _from_the_right(op: Operator) -> Callable[[Array], Array]:
+    """`op._matmul` for a stored matrix, written so that `vmap`'s axis stays in front."""
+    right = op._dense().T
     return lambda x: (x.T @ right).T
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from structops._core.arrays import strong_dtype
+from structops._core.arrays import is_traced, strong_dtype
 from structops._core.meshes import cut_like
 from structops.operators._base import Operator, from_fields, part_of, symmetry, transpose
 from structops.operators._indexing.selection import Positions, Selection
@@ -118,6 +118,14 @@ def scale_of(op: Operator) -> Scale:
     if isinstance(op, Multiple):
         return op.number
     return op.scale if isinstance(op, Scaled) else Number(1.0)
+
+
+def is_negative(value: Any) -> bool:
+    """Whether an array, or an operator's constants and leaves, are known to hold a value < 0."""
+    constants = [number.value for number in numbers_in(value) if number is not None]
+    is_here = lambda a: getattr(a, "is_fully_addressable", True) or a.is_fully_replicated
+    known = [leaf for leaf in jax.tree.leaves(value) if not is_traced(leaf) and is_here(leaf)]
+    return any(np.any(np.asarray(entries) < 0) for entries in (*constants, *known))
 
 
 def _is_scaled(part: Any) -> bool:
