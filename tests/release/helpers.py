@@ -134,8 +134,10 @@ def assert_only_the_whole_fits(name, version):
     """The skeleton takes all of a file's arrays, no more and no fewer. Nothing is compiled."""
     like = built(name) if (name, version) == LATE else filled(traced(name, version)[0])
     arrays = arrays_of(released(name, version))
+    # With one more number, this is the file whose two terms each hold their own -1.
+    extra = np.float32([1] if name == "function-difference" else 1)
     with pytest.raises(ValueError, match=f"left over: like takes {len(arrays)},"):
-        so.load(saved([*arrays, np.float32(1)]), like)
+        so.load(saved([*arrays, extra]), like)
     for count in range(max(len(arrays) - 8, 0), len(arrays)):
         if len(arrays) - count == LATER.get(name):
             continue
