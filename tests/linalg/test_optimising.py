@@ -197,7 +197,7 @@ def test_the_preconditioner_is_built_only_if_cg_is_slow(x64, rng):
 
 def test_an_fft_gets_no_preconditioner_at_first():
     op = so.psd(so.Toeplitz(0.5 ** jnp.arange(30_000.0))).add_diagonal(0.1)
-    assert "only if it is slow" in so.explain(op)
+    assert "only if it is slow" in so.explain(op, so.CG())
 
 
 @slow

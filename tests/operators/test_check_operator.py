@@ -30,7 +30,6 @@ BUILT_IN = {
     "scaled_product": lambda z: lift(
         lambda a, b: 2 * (a @ b), None, z.diagonal(4), z.triangular(4)
     ),
-    "curvatures": lambda z: lift(lambda a, b: a + b, None, z.hessian(3), z.gauss_newton(3)),
     "hadamard": lambda z: lift(lambda a, b: a * b, None, z.toeplitz(3, 4), z.cross_kernel(3, 4)),
     "indexed_transposed_user": lambda z: lift(lambda a: a.T[np.array([2, 0, 2])], None, z.user(4)),
     "block_diag": lambda z: lift(so.block_diag, blocks, z.diagonal(1), z.psd(2), z.diagonal(1)),

@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 import structops as so
 from structops.operators._matrices import derivative
-from tests.operators.zoo import assert_close
+from tests.operators.zoo import Zoo, assert_close, lift
 
 pytestmark = pytest.mark.usefixtures("quick_compile", "exact_products")
 slow = pytest.mark.full(optimized=False)
@@ -94,6 +94,14 @@ def test_batches_and_blocks_of_curvatures():
     assert so.solve(batch, p, guess=x, solver=so.CG(1e-3), return_info=True)[1].steps.max() == 0
     assert_close(so.solve(so.block_diag(batch), (p, p), solver=so.CG())[1]["w"], x["w"][1], 1e-4)
     assert_close(so.eigh(batch)[0], np.linalg.eigvalsh(matrices), 1e-5)
+
+
+@slow
+def test_curvatures_nest_as_other_operators_do(rng):
+    zoo = Zoo(rng, np.float32)
+    grid = lift(so.kron, np.kron, zoo.hessian(2), zoo.gauss_newton(3))
+    make, matrix = lift(lambda a, j: (j @ a @ j.T)[1:], None, grid, zoo.jacobian(4, 6))
+    assert_close(jax.jit(lambda: make().to_dense())(), matrix, 1e-5)
 
 
 @slow

@@ -152,6 +152,7 @@ class Late:
     """A program whose last array was no leaf in version 1."""
 
     late = 1
+    source = None
 
 
 def test_late_leaves_come_from_the_file_if_it_has_them():
