@@ -24,6 +24,7 @@ BUILT_IN = {
     "sparse": lambda z: z.sparse(5, 4),
     "banded": lambda z: z.banded(5),
     "function": lambda z: z.function(3, 4),
+    "jacobian": lambda z: z.jacobian(3, 4),
     "kernel": lambda z: z.kernel(4),
     "cross_kernel": lambda z: z.cross_kernel(3, 4),
     "scaled_product": lambda z: lift(
