@@ -45,6 +45,7 @@ from structops.linalg._structures.registered import VerifiedFactor
 from structops.linalg._structures.roots import StructuredRoot
 from structops.linalg._structures.series import rule as series
 from structops.linalg._structures.sparse import rule as sparse
+from structops.linalg._structures.sparse import squares
 from structops.linalg._structures.toeplitz import rule as toeplitz
 from structops.linalg._structures.vecchia import rule as vecchia
 from structops.operators import _simplify
@@ -57,13 +58,15 @@ from structops.operators._matrices.diagonal import Identity
 from structops.operators._matrices.triangular import Triangular
 from structops.operators._matrices.zero import Zero
 from structops.operators._ragged.blocks import RaggedBlocks
-from structops.operators._recognition.sparse import is_sparse
+from structops.operators._recognition.definite import with_definite_factors
+from structops.operators._recognition.sparse import has_sparse_part, is_sparse
 from structops.ragged._segments import longest
 
 RULES = (
     low_rank.RULE,  # Any matrix that has a term of low rank.
     diagonal.RULE,
     diagonal.ZERO_RULE,
+    squares.RULE,
     sparse.EARLY_RULE,  # Where a band or a Kronecker sum would cost more than its entries do.
     banded.RULE,  # Any sum or product of bands and diagonals.
     effects.RULE,
@@ -89,6 +92,8 @@ RULES = (
     series.ROOT_RULE,
     DIFFERENCE_RULE,
 )
+# These need to know that a matrix is PSD. If only its multiple is declared so, they take that.
+_WITH_A_SCALE = squares.RULE, sparse.EARLY_RULE, banded.RULE, toeplitz.RULE, sparse.RULE
 
 
 class Planner(Plan):
@@ -97,13 +102,7 @@ class Planner(Plan):
     def _ask(self, task: str, view: View, subject: Any = None) -> Any:
         """The answer of the first rule that has one. A user's own rule comes first."""
         own = [REGISTERED[kind] for kind in type(view.core).__mro__ if kind in REGISTERED]
-        for rule in (*own[:1], *RULES):
-            entry = getattr(rule, task)
-            if entry is not None and rule.applies(view):
-                found = entry(view if subject is None else subject, self)
-                if found is not None:
-                    return found
-        return None
+        return self.ask(task, view, (*own[:1], *RULES), subject)
 
     def equal(self, op: Operator) -> tuple[Operator, Array] | None:
         terms, statuses = [], []
@@ -128,19 +127,30 @@ class Planner(Plan):
         return plan._general_factor(op) if found is None else found
 
     def structured_factor(self, op: Operator) -> Factor | None:
-        view = read(op)
+        view = read(op := self._declared(op))
         if view.is_multiple:
-            negated_psd = self.solver is None and view.core.is_psd and not self.needs_positive(op)
-            inner = (self.factor if negated_psd else self.structured_factor)(view.core)
-            if inner is None:  # Only the whole may have been declared PSD.
-                return None if view.core.is_psd else sparse.factor(view, self)
-            scale = DiagonalFactor(len(op), view.scale.astype(self.dtype), self._is_positive(view))
-            return ScaledFactor(len(op), (scale, inner))
+            return self._factor_of_multiple(view)
         found = self._ask("factor", view)
         if found is None and (other := self.equal(op)) is not None:
             found = self.structured_factor(other[0])
             return None if found is None else VerifiedFactor(len(op), found, other[1])
         return found
+
+    def _factor_of_multiple(self, view: View) -> Factor | None:
+        op, core = view.op, view.core
+        rules = _WITH_A_SCALE if op.is_psd and not core.is_psd else ()
+        if (found := self.ask("factor", view, rules)) is not None:
+            return found
+        negated_psd = self.solver is None and core.is_psd and not self.needs_positive(op)
+        inner = (self.factor if negated_psd else self.structured_factor)(core)
+        if inner is None:
+            return None
+        scale = DiagonalFactor(len(op), view.scale.astype(self.dtype), self._is_positive(view))
+        return ScaledFactor(len(op), (scale, inner))
+
+    def _declared(self, op: Operator) -> Operator:
+        """`op`, where each sparse Kronecker factor must be known to be PSD to get its method."""
+        return with_definite_factors(op) if self.solver is None and has_sparse_part(op) else op
 
     def _is_positive(self, view: View) -> bool:
         """Whether the scale of a multiple must be."""
@@ -230,7 +240,7 @@ class Planner(Plan):
         return at_least(found[0], symmetry(op)), found[1]
 
     def _structured_inverse(self, op: Operator) -> Made | None:
-        view = read(op)
+        view = read(op := self._declared(op))
         if not view.is_multiple:
             return self._ask("inverse", view)
         if (inner := self._structured_inverse(view.core)) is None:

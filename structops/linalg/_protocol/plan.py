@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, cast
 
 import jax
@@ -106,6 +106,16 @@ class Plan(abc.ABC):
         # Without a diagonal term `op` may be singular, which only the dense root is good at.
         n, limit = len(op), 2 * CROSSOVER if split_diagonal(op)[1] is None else CROSSOVER
         return not self.excess(op) and (n <= limit or stored_bytes(op) >= 4 * n * n)
+
+    def ask(self, task: str, view: View, rules: Iterable["Rule"], subject: Any = None) -> Any:
+        """The answer of the first of these `rules` that has one."""
+        for rule in rules:
+            entry = getattr(rule, task)
+            if entry is not None and rule.applies(view):
+                found = entry(view if subject is None else subject, self)
+                if found is not None:
+                    return found
+        return None
 
     def each_member(self, fn: Callable[[Operator, Self], Any], op: Operator) -> Any:
         """`fn` of every matrix in a batch, with a plan that knows how many are stored."""

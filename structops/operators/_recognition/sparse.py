@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 from structops.operators._base import Operator
 from structops.operators._composites.block_diagonal import BlockDiagonal
 from structops.operators._composites.concatenated import Concatenated
@@ -75,6 +77,14 @@ def is_effect(op: Operator) -> bool:
     if len(chain) < 2 or chain[0].shape != chain[-1].shape[::-1] or 0 in chain[0].shape:
         return False
     return _is_design(chain[0], 1) and _is_design(chain[-1], 0)
+
+
+def has_one_design(term: Operator) -> bool:
+    """Whether a product's ends look like each other's transposes, as in `s * Z @ G @ Z.T`."""
+    first, *_, last = unbracketed(term)[1]
+    held = lambda z, kind: [id(x) for x in jax.tree.leaves(z) if x.size and x.dtype.kind == kind]
+    is_repeated = first.shape == last.shape and held(first, "i") == held(last, "i")
+    return held(first, "f") == held(last, "f") and (first.is_symmetric or not is_repeated)
 
 
 def _is_design(op: Any, levels: int) -> bool:

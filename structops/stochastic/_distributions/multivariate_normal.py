@@ -21,6 +21,7 @@ from structops.operators._composites.kronecker import Kronecker, along_axes
 from structops.operators._composites.scaled import is_diagonal, unscaled
 from structops.operators._matrices.dense import Dense, as_operator
 from structops.operators._ragged.kernel import RaggedKernel
+from structops.operators._recognition.definite import with_definite_factors
 from structops.operators._recognition.sparse import has_sparse_part
 from structops.ragged import Ragged
 from structops.stochastic._checks import as_real, as_shape
@@ -206,7 +207,7 @@ def _draws(q: Operator, noise: Float[Array, "*batch n k"], solver: Solver | None
 
 def _by_precision(q: Operator, z: Float[Array, "n k"], solver: Solver | None) -> Array:
     """`R z`, for some `R` with `R Rᵀ = q⁻¹`."""
-    q, core = at_least(q, Symmetry.PSD), unscaled(q)
+    core = unscaled(q := with_definite_factors(at_least(q, Symmetry.PSD)))
     if isinstance(core, Kronecker) and core.sizes(0) == core.sizes(1):
         first, *rest = core.factors
         factors = [first if core is q else q.scale * first, *rest]  # type: ignore[attr-defined]

@@ -3,7 +3,6 @@
 import math
 from typing import Any, cast
 
-import jax
 import numpy as np
 
 from structops._core.tiles import Bound
@@ -13,11 +12,11 @@ from structops.linalg._protocol.view import WOODBURY_SIZE, View, read
 from structops.linalg._safeguards.fallback import Fallback
 from structops.linalg._structures.effects.designs import Effect
 from structops.linalg._structures.effects.factor import EffectsFactor
-from structops.linalg._structures.effects.sparse import sparse_effects
+from structops.linalg._structures.effects.sparse import is_as_sparse, sparse_effects
+from structops.linalg._structures.sparse import rule as sparse
 from structops.operators._base import Operator
-from structops.operators._composites.product import unbracketed
 from structops.operators._composites.scaled import diagonal_values
-from structops.operators._recognition.sparse import is_effect
+from structops.operators._recognition.sparse import has_one_design, is_effect
 
 # Up to this many columns a dense capacitance matrix is too cheap for a guess or an analysis.
 _FEW_COLUMNS = 256
@@ -37,7 +36,12 @@ def _factor(view: View, plan: Plan, eliminate: bool = True) -> Factor | None:
         for e in effects
     ]
     d, dense = diagonal_values(cast(Operator, view.diagonal)).astype(plan.dtype), rank - max(runs)
-    if dense > _FEW_COLUMNS and eliminate and (_is_gram(view) or not is_small(dense)):
+    is_gram = op.is_symmetric or all(map(has_one_design, view.terms))
+    if dense > _FEW_COLUMNS and eliminate and (is_gram or not is_small(dense)):
+        if 2 * rank > len(op) and is_as_sparse(view.terms):
+            found = sparse.factor(view, plan)
+            if found is not None or rank >= len(op):
+                return found
         # Crossed groupings fill the dense part in any case, and the dense method compiles sooner.
         is_cheap = is_small(dense) and 2 * rank * dense**2 < _FEW_FLOPS
         found = sparse_effects(op, view.terms, d, plan, dense**2 / 8 if is_cheap else math.inf)
@@ -51,17 +55,6 @@ def _factor(view: View, plan: Plan, eliminate: bool = True) -> Factor | None:
         return fast.with_fallback(plan.fallback(op, whole=True, iterate=True))
     make = Bound(_without_a_guess, type(plan), plan.dtype, presumed)
     return fast.with_fallback(Fallback("all columns at once", make, plan.key, True, False))
-
-
-def _is_gram(view: View) -> bool:
-    """Whether the two sides of each term are likely to be equal, as a sparse capacitance needs."""
-
-    def has_one_design(term: Operator) -> bool:
-        first, *_, last = unbracketed(term)[1]
-        floats = lambda z: [id(x) for x in jax.tree.leaves(z) if x.size and x.dtype.kind == "f"]
-        return floats(first) == floats(last)
-
-    return view.op.is_symmetric or all(map(has_one_design, view.terms))
 
 
 def _without_a_guess(

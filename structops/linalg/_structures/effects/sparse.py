@@ -178,6 +178,19 @@ class SparseEffectsFactor(Effects):
         return left / d, Report.exact(self.outcome, dtype).unless(lost, Status.UNSTABLE)
 
 
+def is_as_sparse(terms: Sequence[Operator]) -> bool:
+    """Whether the matrix is about as sparse as its capacitance, as `D.T @ D` is for differences.
+
+    It is then better factorised itself, which divides by no diagonal, and does not cancel.
+    """
+    designs: list[Any] = [entries_of(unbracketed(term)[1][0]) for term in terms]
+    if any(z is None for z in designs):
+        return False
+    pairs = lambda places: np.sum(np.bincount(places) ** 2)
+    in_capacitance = pairs(np.concatenate([z.rows for z in designs]))
+    return bool(sum(pairs(z.columns) for z in designs) <= 2 * in_capacitance)
+
+
 def sparse_effects(
     op: Operator, terms: Sequence[Any], d: Array, plan: Plan, most_fill: float
 ) -> Effects | None:
@@ -189,9 +202,6 @@ def sparse_effects(
     if any(parts is None for parts in found):
         return None
     (designs, roots, wrong), rank = zip(*found, strict=True), starts[-1]
-    pairs = lambda axis: np.sum(np.bincount(np.concatenate([z[axis] for z in designs])) ** 2)
-    if rank >= n and pairs(1) < pairs(0):
-        return None  # The matrix is sparser than its capacitance, as `A.T @ A` is for a tall `A`.
     z, root = (
         _stacked(designs, (n, rank)),
         _stacked([x for own in roots for x in own], (rank, rank)),

@@ -85,7 +85,14 @@ class SparseFactor(Guarded):
 
     @property
     def serves_singular(self) -> bool:  # type: ignore[override]
-        return self.fallback is None
+        return self.fallback is None or not self.fallback.whole
+
+    def run(self, b: Float[Array, "n k"], transposed: bool) -> Found:
+        """If CG fails too, the cause is what the factorisation found."""
+        x, report = super().run(b, transposed)
+        if self.fallback is None or self.fallback.whole:
+            return x, report
+        return x, report.after(jnp.where(report.status != 0, self._own_status(), 0))
 
     def method(self) -> Method:
         graph, size = self.graph, self.values.dtype.itemsize

@@ -2,18 +2,23 @@
 
 import math
 
+import numpy as np
+
 from structops._core.arrays import MAX_BYTES, TooLargeError, format_bytes
+from structops._core.tiles import Bound
 from structops.linalg._numerics.sparse.graph import Graph
 from structops.linalg._protocol.factor import Factor
 from structops.linalg._protocol.plan import CROSSOVER, Plan, Rule
+from structops.linalg._protocol.solvers import CG
 from structops.linalg._protocol.view import View
+from structops.linalg._safeguards.fallback import Fallback
 from structops.linalg._structures.sparse.factor import OnlyDiagonalFactor, SparseFactor, pattern_of
 from structops.operators._base import Operator
 from structops.operators._composites.kronecker import Kronecker
 from structops.operators._composites.product import Product, unbracketed
 from structops.operators._composites.scaled import is_diagonal, unscaled
 from structops.operators._matrices.sparse import Sparse
-from structops.operators._recognition.sparse import has_sparse_part, is_band, reach
+from structops.operators._recognition.sparse import has_one_design, has_sparse_part, is_band, reach
 
 SPARSE_ROWS = 512  # Up to this size a dense method has finished before this one is compiled.
 _NARROW = 32  # A band of this half-width is quicker row by row.
@@ -68,14 +73,15 @@ def _is_worth_a_guess(view: View, plan: Plan) -> bool:
     """Whether to try a symmetric matrix that is not declared PSD, with a fallback.
 
     `Q + A.T @ W @ A` nearly always is. For others the try must be cheap beside what it may spare,
-    and a wrong one must not cost a kept factor an LU for each solve.
+    and a wrong one must not cost an LU for each solve.
     """
-    op, others = view.op, [unscaled(term) for term in view.terms if not term.is_psd]
-    if not op.is_symmetric or len(op) <= CROSSOVER:
+    op, others = view.op, [term for term in view.terms if not term.is_psd]
+    if len(op) <= CROSSOVER:
         return False
-    if others and all(isinstance(term, Product) for term in others):
+    is_like_gram = lambda term: term.is_symmetric or (term is not op and has_one_design(term))
+    if others and all(isinstance(unscaled(x), Product) and is_like_gram(x) for x in others):
         return True
-    return plan.logdet and (not plan.kept or bool(plan.excess(op)))
+    return op.is_symmetric and ((plan.logdet and not plan.kept) or bool(plan.excess(op)))
 
 
 def factor(view: View, plan: Plan) -> Factor | None:
@@ -94,9 +100,18 @@ def factor(view: View, plan: Plan) -> Factor | None:
     if not is_asked and pattern.graph.flops > n**3 / 12 and not plan.excess(op):
         return None  # The factor is nearly full, and LAPACK is quicker.
     found = SparseFactor(op, pattern, plan.dtype)
-    if is_asked or op.is_psd:
+    if not (is_asked or op.is_psd):
+        return found.with_fallback(plan.fallback(op, whole=True, iterate=True))
+    if is_asked or plan.logdet or plan.kept:
         return found
-    return found.with_fallback(plan.fallback(op, whole=True, iterate=True))
+    return found.with_fallback(
+        Fallback("CG", Bound(_by_cg, type(plan), plan.dtype), None, False, True)
+    )
+
+
+def _by_cg(planner: type[Plan], dtype: np.dtype, op: Operator, key: None) -> Factor:
+    """It solves a singular system that has a solution, as one with a Laplacian often is."""
+    return planner.of(dtype, False, CG()).factor(op)
 
 
 def _applies(view: View) -> bool:

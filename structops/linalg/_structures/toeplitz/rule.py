@@ -165,10 +165,12 @@ def _factor(view: View, plan: Plan) -> Factor | None:
     estimates = plan.key is not None and op.is_psd and not (has_logdet and len(op) <= _LONGEST)
     if (plan.logdet or plan.kept) and (estimates or not (has_logdet or excess)):
         return None
+    remedy = "so.Cholesky(max_bytes=...), or" if op.is_psd else "so.LU(max_bytes=...), or"
+    remedy += "" if op.is_psd else " if it is positive definite, wrap it in so.psd and pass"
     refusal = (
         "An exact logdet is refused: a Toeplitz matrix has one in linear memory only if it is "
-        f"symmetric with a constant diagonal, and {excess}. Pass solver=so.LU(max_bytes=...), or "
-        "if it is positive definite, wrap it in so.psd and pass key= for a stochastic estimate."
+        f"symmetric with a constant diagonal, and {excess}. Pass solver={remedy} key= for a "
+        "stochastic estimate."
     )
     factor = ToeplitzFactor(
         len(op), op, np.dtype(plan.dtype), plan.logdet and has_logdet, "" if has_logdet else refusal
