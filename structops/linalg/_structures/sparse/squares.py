@@ -4,7 +4,7 @@ Forming the product squares the condition number of `A`. So it is formed only wh
 method of its own or variances may be wanted, and gives way to its factors if rounding spoils it.
 """
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import equinox as eqx
 import jax
@@ -15,12 +15,12 @@ from jaxtyping import Array, Float
 from structops._core.derivatives import constant
 from structops._core.tiles import Bound
 from structops.linalg._numerics import band
-from structops.linalg._numerics.norms import probe
+from structops.linalg._numerics.norms import probe, relative_norm
 from structops.linalg._protocol.factor import Factor, Found, Method, Quadratic
 from structops.linalg._protocol.plan import Plan, Rule
 from structops.linalg._protocol.report import Status
 from structops.linalg._protocol.view import View
-from structops.linalg._safeguards.check import Rounding
+from structops.linalg._safeguards.check import Rounding, accepts
 from structops.linalg._safeguards.fallback import Fallback
 from structops.linalg._safeguards.guarded import Guarded, backed
 from structops.linalg._structures import banded
@@ -69,7 +69,10 @@ class HalvesFactor(InTurnFactor):
 
     @property
     def has_diagonal(self) -> bool:
-        return self._has_weights and isinstance(self.factors[0], banded.BandTriangleFactor)
+        """With more than two diagonals, the recursion would cancel."""
+        first = self.factors[0]
+        is_triangle = isinstance(first, banded.BandTriangleFactor)
+        return self._has_weights and is_triangle and max(reach(first.op)) <= 1  # type: ignore[attr-defined]
 
     def inverse_diagonal(self) -> Found:
         """A lower `A √M` is the Cholesky factor. An upper one is, in the opposite order."""
@@ -87,7 +90,7 @@ class FormedFactor(Guarded):
     """Cholesky's method on the product. Refining against `A` wins back the digits of a solve."""
 
     inner: Guarded
-    is_strict: bool = eqx.field(static=True)  # Whether a logdet with an error bar fails.
+    is_strict: bool = eqx.field(static=True)  # Whether the fallback is exact, and so is better.
     settles: ClassVar[bool] = True
 
     def method(self) -> Method:
@@ -106,15 +109,23 @@ class FormedFactor(Guarded):
         return self._symmetric_quadratic(y, logdet)
 
     def _unless_in_doubt(self, found: Found) -> Found:
-        in_doubt = self.is_strict & (self.inner.logdet()[1].stderr > 0)
-        return found[0], found[1].unless(in_doubt, Status.UNSTABLE)
+        """What can't be refined fails if a step of refinement shows that rounding matters."""
+        if not self.is_strict:
+            return found
+        fixed, z = constant(self), probe(self.size, found[0].dtype)[:, None]
+        x = fixed._raw(z, False)
+        change = relative_norm(fixed._raw(z - fixed._product(x, False), False), x)
+        return found[0], found[1].unless(~accepts(residual=change), Status.UNSTABLE)
 
     @backed
     def logdet(self) -> Found:
         return self._unless_in_doubt(self.inner.logdet())
 
     def inverse_root(self, z: Float[Array, "n k"]) -> Found | None:
-        return self.inner.inverse_root(z)
+        op, found = self.op, cast(Found, self.inner.inverse_root(z))
+        if not (isinstance(op, Gram) and (op.middle is None or is_diagonal(op.middle))):
+            return found
+        return self._or_else(*self._unless_in_doubt(found), lambda f, z: f.inverse_root(z), z)
 
     @property
     def has_diagonal(self) -> bool:
@@ -150,23 +161,22 @@ def _factor(view: View, plan: Plan) -> Factor | None:
     op, parts = view.op, view.core.factors
     if plan.solver is not None or plan.sparse is not None:
         return None
-    is_small = len(op) <= sparse.SPARSE_ROWS
-    if isinstance(op, Gram):
-        half = chained(parts[: len(parts) // 2])
-        if is_small or (is_band(half) and 0 in reach(half)):
-            return _each(op, plan)
-    elif is_small or is_band(op) or not op.is_psd:
+    is_small, is_gram = len(op) <= sparse.SPARSE_ROWS, isinstance(op, Gram)
+    if not is_gram and (is_small or is_band(op) or not op.is_psd):
         return None
-    is_quick = all(part.is_psd or is_diagonal(part) for part in parts)
-    if is_quick and not plan.kept:  # One that is kept may be asked for variances.
+    half = chained(parts[: len(parts) // 2])
+    is_triangle = is_gram and is_band(half) and 0 in reach(half)
+    is_quick = is_triangle or all(part.is_psd or is_diagonal(part) for part in parts)
+    for_variances = plan.kept and not (is_triangle and max(reach(half)) <= 1)
+    if is_small or (is_quick and not for_variances):
         return _each(op, plan)
     inner = plan.ask("factor", view, (sparse.EARLY_RULE, banded.RULE, sparse.RULE))
     if not isinstance(inner, Guarded):
         return inner
-    fits = not plan.replace(batch=()).excess(op)
-    make = Bound(_anew, type(plan), plan.dtype, fits)
-    found = FormedFactor(len(op), op, inner.with_fallback(None), fits)
-    return found.with_fallback(Fallback("factor by factor", make, None, True, not fits))
+    is_exact = is_quick or not plan.replace(batch=()).excess(op)
+    make = Bound(_anew, type(plan), plan.dtype, is_exact)
+    found = FormedFactor(len(op), op, inner.with_fallback(None), is_exact)
+    return found.with_fallback(Fallback("factor by factor", make, None, True, not is_exact))
 
 
 def _applies(view: View) -> bool:
