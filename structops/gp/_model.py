@@ -61,10 +61,10 @@ class Model(eqx.Module):
     frame: Frame = eqx.field(static=True)  # How new points are read.
     trend: Hoisted | None = None
 
-    def summary(self, owner: Any, **others: Any) -> str:
+    def summary(self, owner: Any, hidden: tuple[str, ...] = (), **others: Any) -> str:
         """The text of a process or a posterior."""
         lengths = {} if self.rows is None else {"lengths": self.rows.lengths}
-        given = printing.fields(self, hidden=("mark", "kernel", "rows", "frame"))
+        given = printing.fields(self, hidden=("mark", "kernel", "rows", "frame", *hidden))
         own = {"k": self.kernel.k, "x": printing.by_type(self.kernel.x)} | lengths
         return printing.summary(owner, own | others | given)
 

@@ -93,24 +93,22 @@ def test_a_singular_covariance_on_each_route(route, rng, x64):
 
 
 @jax.jit
-def hard_counts(y, x, variance):
-    return summary(so.laplace(poisson(y)[0], variance * so.Kernel(K, x)))
-
-
-@jax.jit
-def hard_labels(y, x, variance):
-    return summary(so.laplace(bernoulli(y)[0], variance * so.Kernel(K, x)))
+def hard(are_counts, y, x, variance):
+    """One program serves both likelihoods."""
+    terms = lambda f: jax.lax.cond(are_counts, poisson(y)[0], bernoulli(y)[0], f)
+    return summary(so.laplace(terms, variance * so.Kernel(K, x)))
 
 
 @full
 def test_large_counts_and_separated_classes_converge(dtype, rng):
     x, tolerance = np.linspace(-9, 9, 30), 1e-6 if dtype == np.float64 else 3e-3
     large = rng.poisson(np.exp(5 + 9 * np.sin(x / 2))).astype(float)
-    cases = [(hard_counts, poisson, y, v) for y in (large, 0 * x) for v in (1e-3, 1.0, 1e3)]
-    cases += [(hard_labels, bernoulli, 1.0 * (x > 0), v) for v in (1.0, 1e3)]
-    for run, family, y, variance in cases:
+    cases = [(poisson, y, v) for y in (large, 0 * x) for v in (1e-3, 1.0, 1e3)]
+    cases += [(bernoulli, 1.0 * (x > 0), v) for v in (1.0, 1e3)]
+    for family, y, variance in cases:
         want = oracle.laplace(family(y)[1], variance * FORMULA(x, x))
-        assert_matches(run(*(np.asarray(a, dtype) for a in (y, x, variance))), want, tolerance)
+        found = hard(family is poisson, *(np.asarray(a, dtype) for a in (y, x, variance)))
+        assert_matches(found, want, tolerance)
 
 
 @full
@@ -177,6 +175,7 @@ def test_a_batch_of_processes_with_a_trend(has_graph, rng, x64):
 @pytest.mark.full
 def test_a_large_graph_is_laplaces_method_on_vecchias_matrix(rng, x64, unoptimised):
     x = rng.uniform(0, 5, (520, 2))
+    x[-3:] = x[:3]  # Without noise, these have no variance given their neighbours.
     y, graph = rng.poisson(np.exp(4 * np.sin(x[:, 0]))), so.neighbors(x, m=4)
     process = so.GaussianProcess(K, x, 0.0, graph=graph, trend=line)
     value, mode = jax.jit(
@@ -192,12 +191,18 @@ def test_ragged_processes(rng, x64):
     xs, news = ([rng.uniform(0, 5, n) for n in ns] for ns in ((5, 9), (3, 2)))
     ys = [counts(rng, len(x)) for x in xs]
     x, y, new = (so.Ragged.from_list(a, capacity=16, num_segments=3) for a in (xs, ys, news))
-    posterior = so.GaussianProcess(K, x, 0.0).laplace(lambda f: y * f - f.map(jnp.exp))
-    assert posterior.log_prob[2] == 0
+
+    @jax.jit
+    def run(x, y, new):
+        posterior = so.GaussianProcess(K, x, 0.0).laplace(lambda f: y * f - f.map(jnp.exp))
+        return posterior.log_prob, posterior.mean(new)
+
+    value, mean = jax.device_get(run(x, y, new))
+    assert value[2] == 0
     for i in range(2):
         want = oracle.laplace(poisson(ys[i])[1], FORMULA(xs[i], xs[i]))
-        assert_allclose(posterior.log_prob[i], want.log_prob, 1e-8)
-        assert_allclose(posterior.mean(new)[i], predicted(want, xs[i], news[i]).mean, atol=1e-8)
+        assert_allclose(value[i], want.log_prob, 1e-8)
+        assert_allclose(mean[i], predicted(want, xs[i], news[i]).mean, atol=1e-8)
 
 
 @full
@@ -216,6 +221,36 @@ def test_a_masked_posterior_predicts_and_is_saved(rng):
     mean, variance = oracle.left_out(FORMULA, x[mask], 1 / want.w, targets, [0], 0.5)[:, 0]
     found = [part[0] for part in posterior.leave_one_out()]
     assert_allclose(found, [mean, variance - 1 / want.w[0]], 1e-3)
+
+
+@full
+def test_masked_targets_leave_the_gradient_whatever_they_hold(rng, x64):
+    x, y, mask = np.linspace(0, 5, 12), rng.gamma(2.0, size=12), np.arange(12) % 5 != 0
+
+    def want(shape):
+        def gamma(f):
+            scaled = y[mask] * np.exp(-f)
+            return shape * np.array([np.log(scaled) - scaled, scaled - 1, scaled])
+
+        return oracle.laplace(gamma, FORMULA(x[mask], x[mask])).log_prob
+
+    @jax.jit
+    @jax.grad
+    def slope(shape, y):
+        gamma = lambda f: shape * (jnp.log(y) - f - y * jnp.exp(-f))
+        return so.GaussianProcess(K, x, 0.0, mask=mask).laplace(gamma).log_prob
+
+    found = [slope(2.0, np.where(mask, y, gap)) for gap in (np.nan, np.inf, 0.0, -999.0)]
+    assert_allclose(found, slopes(want, np.array([2.0]))[0], 1e-6)
+
+
+@full
+def test_many_outliers_converge_to_a_mode(rng, x64):
+    x = rng.uniform(0, 3, (250, 2))
+    y, k = 5 * np.sin(2 * x[:, 0]) + rng.standard_t(3, 250), FORMULA(2 * x, 2 * x)
+    terms = lambda f: -2.5 * jnp.log(1e-4 + (y - f) ** 2)
+    mode = np.asarray(so.laplace(terms, precision=np.linalg.inv(25 * k)).mode)
+    assert_allclose(5 * (y - mode) / (1e-4 + (y - mode) ** 2), np.linalg.solve(25 * k, mode), 1e-4)
 
 
 @pytest.mark.parametrize(

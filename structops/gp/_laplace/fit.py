@@ -7,6 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from structops._core import printing
 from structops._core.arrays import as_float, broadcast_batches, check_fixed, result_dtype
 from structops._core.derivatives import constant
 from structops._core.errors import guarded
@@ -47,6 +48,9 @@ class Laplace(eqx.Module):
         log_prob, f, slopes, w = find_mode(prior, likelihood)
         mode = Points(None, prior.rows).wrap((likelihood.mean + f)[..., 0])
         return Laplace(log_prob, mode, prior, slopes, w)
+
+    def __repr__(self) -> str:
+        return printing.summary(self, printing.fields(self))
 
     @on_any_mesh
     def variance(self) -> Float[Array, "*batch n"] | Ragged:

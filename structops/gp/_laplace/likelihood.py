@@ -46,6 +46,32 @@ class Likelihood(eqx.Module):
     def near(self, f: Column) -> Local:
         return Local(self.terms(f), self.slopes(f), self.curvatures(f))
 
+    def without_gaps(self, f: Column) -> "Likelihood":
+        """The same at `f`, with stand-ins for the data that make unseen terms non-finite.
+
+        A weight of 0 on such a term would leave a NaN in the gradient of each parameter it reads.
+        """
+        if self.seen is None or not f.size:
+            return self
+        at = lambda fn: constant(fn)(constant(self.mean + f))
+        own = at(self.fn)
+        is_lost = ~self.seen & ~jnp.isfinite(own)
+
+        def filled(a: Array) -> Array:
+            if not jnp.issubdtype(a.dtype, jnp.floating):
+                return a
+            if a.size == f.size:  # It is likely to have an entry for each term.
+                first = constant(a).ravel()[jnp.argmax(self.seen)]
+                return jnp.where(is_lost.reshape(a.shape) & (a != first), first, a)
+            least = jnp.min(constant(a), where=jnp.isfinite(a), initial=jnp.inf)
+            return jnp.where(jnp.isnan(a), least, a)
+
+        fn = jax.tree.map(filled, self.fn)
+        is_same = jnp.isclose(at(fn), own, 8 * jnp.finfo(f.dtype).eps, 0)
+        is_same = jnp.all(is_same, where=self.seen)
+        fn = jax.tree.map(lambda a, b: jnp.where(is_same, a, b), fn, self.fn)
+        return Likelihood(fn, self.mean, self.seen)
+
     def couples(self, f: Column, size: Float[Array, "*batch 1 1"]) -> Bool[Array, "*batch 1 1"]:
         """Whether a term or its slope reads another point. `size` bounds their derivatives.
 

@@ -87,6 +87,11 @@ class _Search(NamedTuple):
     w: Column  # The curvatures of the next step, which are positive.
 
 
+def aim_for(dtype: Any) -> float:
+    """The slope of the posterior, in standard deviations, at which the search ends."""
+    return max(1e-9, 200 * float(jnp.finfo(dtype).eps))
+
+
 def _sum(a: Column) -> Each:
     return a.sum(axis=-2, keepdims=True)
 
@@ -116,6 +121,17 @@ def _first_curvatures(problem: Problem, f: Column, local: Local, floor: Each) ->
     growth = slopes / w * derivative(likelihood.curvatures)(f) / w
     secants = jnp.fmin(w * growth / jnp.log1p(growth), 100 * jnp.abs(slopes) / prior.scale**0.5)
     return jnp.maximum(jnp.where((growth > 0) & (w > floor), jnp.maximum(secants, w), w), floor)
+
+
+def _steadied(w: Column, local: Local, a: Column) -> Column:
+    """Larger curvatures for the points that are far from balance, if the likelihood is not concave.
+
+    Such a point has a slope and no curvature, so its leap would shorten the step of all the others.
+    In the tail of Student's t, the slope's square is about the weight of reweighted least squares.
+    """
+    rounding = float(jnp.finfo(w.dtype).eps) ** 0.5 * _largest(jnp.abs(local.curvatures))
+    is_concave = _largest(-local.curvatures) <= rounding
+    return jnp.where(is_concave, w, jnp.maximum(w, (local.slopes - a) ** 2 / 4))
 
 
 def _line_search(
@@ -159,7 +175,7 @@ def _search(problem: Problem) -> tuple[State, Limits, Int[Array, "*batch"]]:
     """
     prior, likelihood = problem
     zeros, eps = jnp.zeros_like(likelihood.mean), float(jnp.finfo(likelihood.mean.dtype).eps)
-    aim, limit, start = max(1e-9, 200 * eps), eps**0.4, likelihood.near(zeros)
+    aim, limit, start = aim_for(zeros.dtype), eps**0.4, likelihood.near(zeros)
     sizes = lambda f, local: (
         jnp.abs(local.slopes) + jnp.abs(local.curvatures * (likelihood.mean + f))
     )
@@ -168,14 +184,15 @@ def _search(problem: Problem) -> tuple[State, Limits, Int[Array, "*batch"]]:
     def iterate(now: _Search) -> _Search:
         runs = now.outcome == Outcome.RUNNING
         r = jnp.where(runs, now.local.slopes - now.state.a, 0)
-        step = prior.system(jnp.where(runs, now.w, 1 / prior.scale), False).step(r, None)
+        system = prior.system(jnp.where(runs, now.w, 1 / prior.scale), False)
+        step = system.step(r, prior.drift(now.state))
         t, local, is_stuck = _line_search(likelihood, now, step, now.error <= limit)
         moves = runs & ~is_stuck
         state = jax.tree.map(lambda x, d: jnp.where(moves, x + t * d, x), now.state, step)
         local = jax.tree.map(lambda new, old: jnp.where(moves, new, old), local, now.local)
 
         unit = _unit(prior, local.curvatures)
-        w = jnp.maximum(local.curvatures, _floor(unit))
+        w = _steadied(jnp.maximum(local.curvatures, _floor(unit)), local, state.a)
         excess = jnp.abs(local.slopes - state.a) - 4 * eps * sizes(state.f, local)
         error = _largest(excess / jnp.sqrt(jnp.abs(local.curvatures) + unit))
         along = lambda w: _sum(step.f * (w * step.f + step.a))
@@ -196,7 +213,7 @@ def _search(problem: Problem) -> tuple[State, Limits, Int[Array, "*batch"]]:
         jnp.full(is_finite.shape, jnp.inf, zeros.dtype),
         State(zeros, zeros, prior.zero(zeros)),
         start,
-        _first_curvatures(problem, zeros, start, _floor(start_unit)),
+        _steadied(_first_curvatures(problem, zeros, start, _floor(start_unit)), start, zeros),
     )
     goes_on = lambda now: (now.steps < _MOST_STEPS) & any_over_vmap(now.outcome == Outcome.RUNNING)
     _, outcome, _, state, local, _ = jax.lax.while_loop(goes_on, iterate, first)
@@ -242,13 +259,13 @@ def _evaluate(
     problem: Problem, limits: Limits, state: State, outcome: Array, raised: Array
 ) -> Mode:
     """`raised` makes this wait for the check of the search, whose error is the one to report."""
-    prior, likelihood = problem
-    f, a, _ = _mode(problem, limits, state)
+    prior, likelihood = problem.prior, problem.likelihood.without_gaps(state.f)
+    f, a, _ = _mode(Problem(prior, likelihood), limits, state)
     outcome = jnp.where(raised, outcome, 0)
     w = nan_if_failed(limits.applied(likelihood.curvatures(f)), outcome)
     value = total(prior.rows, likelihood.terms(f) - a * f / 2)[..., 0]
     found = Mode(value - prior.system(w, True).logdet() / 2, f, a, w)
-    return jax.tree.map(lambda x: nan_if_failed(x, outcome), found)
+    return prior.resolved(jax.tree.map(lambda x: nan_if_failed(x, outcome), found), constant(w))
 
 
 def _message(outcome: Array) -> str:

@@ -17,15 +17,20 @@ from structops._core.errors import guarded
 from structops.gp._laplace.likelihood import Column
 from structops.gp._laplace.priors import Prior, State, System, prepared, times
 from structops.gp._trend import eliminated
-from structops.linalg import factorize
+from structops.linalg import LU, Cholesky, factorize
 from structops.linalg._protocol import Solver, compiled
 from structops.operators import Diagonal, psd
 from structops.operators._base import Operator
 
 _IMPROPER = (
-    "The precision is not positive definite where constraint @ u = 0, to working precision, or the "
-    "rows of constraint are linearly dependent. An intrinsic model needs a constraint for each "
-    "direction that it leaves free, such as one for each connected part of a CAR model's graph."
+    "The precision is not positive definite to working precision, under any constraint @ u = 0, or "
+    "rows of constraint are linearly dependent. An intrinsic model needs constraint=, with a row "
+    "for each direction that it leaves free, such as one for each connected part of a CAR graph."
+)
+_SADDLE = (
+    "The posterior's precision is not positive definite, to working precision. So the prior's is "
+    "not, or rows of constraint are linearly dependent; or the search has ended where there is no "
+    "mode, as it does at a mean about which the likelihood is symmetric. In float32, use float64."
 )
 
 
@@ -61,7 +66,7 @@ class Precision(Prior):
             whole = self.op.add_diagonal(w[..., 0])
         else:
             whole = psd(self.op + self.design.mT @ Diagonal(w[..., 0]) @ self.design)
-        solve, logdet = self._constrained(whole)
+        solve, logdet = self._constrained(whole, _SADDLE)
 
         def step(r: Array, unmet: Any) -> State:
             apart, pull, off = (0, 0, 0) if unmet is None else unmet
@@ -69,21 +74,26 @@ class Precision(Prior):
             f = self._times(u[0]) - apart
             return State(f, r - w * f, u)
 
-        own = lambda: (
-            self._constrained(self.op)[1]() if self.own_logdet is None else self.own_logdet
-        )
+        known = self.own_logdet
+        own = lambda: self._constrained(self.op, _IMPROPER)[1]() if known is None else known
         return System(step, lambda: logdet() - own())
 
-    def _constrained(self, op: Operator) -> tuple[Callable[..., Any], Callable[[], Array]]:
+    def _constrained(self, op: Operator, why: str) -> tuple[Callable[..., Any], Callable[[], Any]]:
         """The solve of `op x + cᵀ z = b` with `c x = -off`, and the logdet where `c x = 0`.
 
         The latter has `log det(c cᵀ)` besides, which cancels between the prior and the posterior.
         """
         size, count = self.pins.shape[-2:]
+        op = op.add_diagonal(jnp.sum(self.pins**2, axis=-1)) if count else op
+        # LU would not notice a matrix that is indefinite.
+        f, solve = prepared(op, Cholesky() if isinstance(self.solver, LU) else self.solver)
+
+        def logdet() -> Array:
+            value = f.logdet(throw=False)
+            return guarded(value, ~jnp.isfinite(value), why)
+
         if not count:
-            f, solve = prepared(op, self.solver)
-            return lambda b, _: (solve(b), b[..., :0, :]), lambda: f.logdet(throw=True)
-        f, solve = prepared(op.add_diagonal(jnp.sum(self.pins**2, axis=-1)), self.solver)
+            return lambda b, _: (solve(b), b[..., :0, :]), logdet
         border = jnp.concatenate(jnp.broadcast_arrays(self.constraint.mT, self.pins), axis=-1)
         border = jnp.broadcast_to(border, (*f._op.batch_shape, size, 2 * count))
         solved, is_pin = solve(border), jnp.arange(2 * count) >= count
@@ -91,7 +101,7 @@ class Precision(Prior):
         t, pivots = eliminated(small)
         eps, own = jnp.finfo(small.dtype).eps, jnp.diagonal(small, 0, -2, -1)
         good = jnp.where(is_pin, pivots > 4 * eps * size, pivots < 64 * eps * own)
-        pivots = guarded(pivots, ~good, _IMPROPER)
+        pivots = guarded(pivots, ~good, why)
 
         def constrained(b: Array, off: Any) -> tuple[Array, Array]:
             x = solve(b)
@@ -99,7 +109,7 @@ class Precision(Prior):
             z = -t @ (t.mT @ unmet / pivots[..., None])
             return x - solved @ z, z[..., :count, :]
 
-        return constrained, lambda: f.logdet(throw=True) + jnp.log(jnp.abs(pivots)).sum(axis=-1)
+        return constrained, lambda: logdet() + jnp.log(jnp.abs(pivots)).sum(axis=-1)
 
 
 @compiled

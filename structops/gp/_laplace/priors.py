@@ -75,6 +75,14 @@ class Prior(eqx.Module):
     def unmet(self, state: State) -> Any:
         """The residuals of its equations."""
 
+    def drift(self, state: State) -> Any:
+        """What rough steps can leave of `unmet`."""
+        return None
+
+    def resolved(self, found: Any, w: Column) -> Any:
+        """`found`, unless the prior is held too coarsely for these curvatures."""
+        return found
+
     def shifted(self, mean: Float[Array, "*batch n k"]) -> Any:
         """What this much more mean adds to `unmet`."""
         raise NotImplementedError
@@ -212,6 +220,12 @@ class Trended(Prior):
 
     def is_saddle(self, w: Column) -> Bool[Array, "*batch"]:
         return self.base.is_saddle(w)
+
+    def drift(self, state: State) -> Any:
+        return None, inner(self.rows, self.columns, state.a)
+
+    def resolved(self, found: Any, w: Column) -> Any:
+        return self.base.resolved(found, w)
 
     def zero(self, f: Column) -> Any:
         return self.base.zero(f), inner(self.rows, self.columns, f)

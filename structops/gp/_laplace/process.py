@@ -38,6 +38,10 @@ class LaplacePosterior(Posterior):
 
     _fit: Laplace
 
+    def __repr__(self) -> str:
+        own = ("noise", "solver")  # They are those of the regression.
+        return self._model.summary(self, own, log_prob=self.log_prob, mode=self._fit.mode)
+
     @property
     def log_prob(self) -> Float[Array, "*batch"]:
         """The approximate log marginal likelihood, for each member or for each segment."""
@@ -120,7 +124,8 @@ def approximate(
     model: Model, log_likelihood: Any, condition: Callable[..., Any]
 ) -> LaplacePosterior:
     """`condition(model, centred, by_output)` gives the posterior of a regression."""
-    prior = by_graph(model) if model.graph is not None else _by_kernel(model)
+    prior: Prior
+    prior, model = by_graph(model) if model.graph is not None else (_by_kernel(model), model)
     if model.trend is not None:
         design = over_batches(checked_design, (model, model.batch))
         prior = Trended(prior.rows, prior.scale, prior, design.columns, design.logdet)
