@@ -22,20 +22,24 @@ def program(fn: Callable[..., Any], effort: int | None) -> Any:
     """`fn` under `jit`, with NaN for a failure.
 
     An `effort` of 0 compiles in a third of the usual time and runs a few times slower. One of 1
-    compiles in two thirds, and runs about as fast. Both need options that not every JAX has.
+    compiles in two thirds, and runs about as fast.
     """
-    options = _QUICK | {"xla_backend_optimization_level": effort}
-    chosen = options if effort is not None and _can_be_quick() else None
-    return eqx.filter_jit(unchecked(fn), compiler_options=chosen)  # type: ignore[call-overload]
+    options: dict[str, Any] | None = None
+    if effort is not None and jax.default_backend() == "cpu":
+        options = _QUICK | {"xla_backend_optimization_level": effort}
+        options |= {} if effort else {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
+        options = {name: value for name, value in options.items() if _is_known(name, value)}
+    return eqx.filter_jit(unchecked(fn), compiler_options=options)  # type: ignore[call-overload]
 
 
 @functools.cache
-def _can_be_quick() -> bool:
+def _is_known(name: str, value: Any) -> bool:
+    """XLA's options come and go, and only a compilation tells which it has."""
     try:
-        jax.jit(abs, compiler_options=_QUICK)(1)
+        jax.jit(lambda: None).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:
         return False
-    return jax.default_backend() == "cpu"
+    return True
 
 
 def has_own(k: Any) -> bool:
