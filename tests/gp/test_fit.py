@@ -18,8 +18,9 @@ from numpy.testing import assert_allclose
 import structops as so
 from structops.gp._fit.ascent import ascend
 from structops.gp._fit.fit import Sizes
+from structops.gp._fit.graphs import rates_of
 from structops.gp._fit.tables import Reader
-from structops.kernels import RBF, Constant, Coregion, Cosine, Matern32, StateSpace
+from structops.kernels import RBF, Constant, Coregion, Cosine, Linear, Matern32, StateSpace
 
 slow = pytest.mark.full(optimized=False)
 fit = functools.partial(so.gp.fit, progress=False)
@@ -93,6 +94,21 @@ def test_any_scale_gives_the_same_maximum_and_kriging(unit, scale, offset):
     assert_allclose(sd / scale, np.sqrt(variance - (weights * cross).sum(0)), rtol=0.01)
 
 
+def test_a_start_of_no_variance_and_lists_with_gaps():
+    fitted = fit(Matern32(-1.0, 0.0), [*T, None, 1.0], [*Y, 1.0, pd.NA])
+    assert_allclose([fitted.kernel.lengthscale, fitted.kernel.variance], best()[1][:2], rtol=0.02)
+    with pytest.raises(ValueError, match=r"new must .* but got shape \(2, 3\)"):
+        fitted.predict(np.ones((2, 3)))
+
+
+def test_a_graph_measures_only_what_the_kernel_reads(rng):
+    points = {"day": T, "height": 100 * Y, "place": rng.uniform(size=(60, 2)), "task": T // 200}
+    k = Matern32(0.5).on("place") * RBF(50.0).on("day") * Coregion(np.eye(2)).on("task")
+    assert_allclose(rates_of(k + Linear().on("height"), points, True), [0.01, 0, 1, 1, 0])
+    own = lambda a, b: jnp.exp(-abs(a["day"] - b["day"]))
+    assert rates_of(own, points, True).tolist() == [1, 0, 0, 0, 0]
+
+
 def test_a_frame_with_dates_and_gaps(capsys):
     days = np.append(T - T[0], [50, np.nan, 70])
     dates = pd.Timestamp("1990-03-01") + pd.to_timedelta(days, "D")
@@ -148,6 +164,8 @@ def test_times_count_days(x):
         ({"y": np.c_[Y, Y]}, "a column for each of k's outputs, 1 in all"),
         ({"y": ["a"] * 60}, "y must be an array of real numbers"),
         ({"x": np.ones((2, 60, 1))}, r"x must have the shape \(n,\) or \(n, d\)"),
+        ({"x": np.ones(60)}, "x must hold points that differ"),
+        ({"x": pd.Series(T), "y": pd.Series(Y)[::-1]}, "same labels in different orders"),
         ({"x": ["a", "b"] * 30}, "x holds labels"),
         ({"y": 3 + T / 7, "trend": lambda t: jnp.array([1, t])}, "y less its trend is constant"),
         ({"trend": lambda t: jnp.array([t, 2 * t])}, "must be linearly independent"),
@@ -209,13 +227,13 @@ def test_targets_without_noise_are_interpolated():
 
 @slow
 def test_a_map_with_a_trend_and_a_graph_over_gaps(rng):
-    x = rng.uniform(size=(70, 2)) * [3, 1] + [-95, 37]
-    covariance = lambda *p: matern(x[5:], x[5:], np.array(p[:2]), p[2]) + p[3] * np.eye(65)
+    x = rng.uniform(size=(35, 2)) * [3, 1] + [-95, 37]
+    covariance = lambda *p: matern(x[5:], x[5:], np.array(p[:2]), p[2]) + p[3] * np.eye(30)
     y = np.r_[[np.nan] * 5, 4 * x[5:, 0] + draw(covariance(0.8, 0.3, 2, 0.05))]
-    h = np.c_[np.ones(65), x[5:]]
+    h = np.c_[np.ones(30), x[5:]]
     value, found = maximum(covariance, [0.8, 0.3, 2, 0.05], y[5:], h)
     frame, plane = pd.DataFrame(x, columns=["lon", "lat"]), lambda p: jnp.append(1.0, p)
-    fitted = fit(Matern32([1.0, 1.0]), frame, y, plane, so.neighbors(x, m=64))
+    fitted = fit(Matern32([1.0, 1.0]), frame, y, plane, so.neighbors(x, m=29))
     assert_allclose(fitted.log_prob, value, atol=1e-3)
     solved = np.linalg.solve(covariance(*found), h)
     assert_allclose(fitted.coefficients()[1], np.linalg.inv(h.T @ solved), rtol=0.05)
@@ -224,6 +242,16 @@ def test_a_map_with_a_trend_and_a_graph_over_gaps(rng):
     drawn = [ax.collections[0].get_array()[0, -1] for ax in axes]
     assert_allclose(drawn, np.array(fitted.predict(corner))[:, 0])
     assert axes[0].get_xlabel() == "lon"
+
+
+@slow
+def test_neighbours_are_chosen_by_the_fitted_lengthscales(rng, monkeypatch):
+    monkeypatch.setattr("structops.gp._fit.fit._GRAPH", Sizes(4000, 2000, 0))
+    x = rng.uniform(size=(150, 2)) * [1, 3650]
+    covariance = lambda *p: matern(x, x, np.array(p[:2]), p[2]) + p[3] * np.eye(150)
+    y = draw(covariance(*(truth := [0.05, 5000, 1, 0.01])))
+    fitted = fit(Matern32([1.0, 1.0]), x, y, graph=8)
+    assert_allclose(fitted.log_prob, maximum(covariance, truth, y)[0], atol=2)
 
 
 @slow

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -13,14 +13,15 @@ from jaxtyping import ArrayLike
 from structops._core.arrays import as_size, is_traced, usual_promotion
 from structops.gp._fit.ascent import Ascent, Objective, Vector, ascend
 from structops.gp._fit.fitted import Data, Fitted, constant, process
+from structops.gp._fit.graphs import are_alike, graph_of, rates_of
 from structops.gp._fit.likelihood import Likelihood, Problem, Progress
 from structops.gp._fit.parameters import Space, gram, is_covariance
 from structops.gp._fit.programs import has_own
 from structops.gp._fit.starts import Starts
-from structops.gp._fit.tables import Reader, as_targets, coordinates
+from structops.gp._fit.tables import Reader, as_targets, check_paired, coordinates
 from structops.gp._process import GaussianProcess
 from structops.kernels._points import at
-from structops.linalg import Neighbors, neighbors
+from structops.linalg import Neighbors
 from structops.operators._base import batch_marker
 from structops.operators._ragged.kernel import holds_ragged
 
@@ -36,6 +37,7 @@ class Sizes(NamedTuple):
 _DENSE, _GRAPH = Sizes(800, 400, 3000), Sizes(4000, 2000, 4000)
 _LINEAR = Sizes(10_000, 4000, 10_000)
 _ROUGH_STEPS = 100
+_MOST_GRAPHS = 3
 
 
 def fit(
@@ -88,14 +90,19 @@ def fit(
     fixed = [fixed] if isinstance(fixed, str) else list(fixed)
     trend = constant if trend is None else trend
     with jax.enable_x64(True), usual_promotion(), ThreadPoolExecutor(1) as background:
-        reader, gp, data, rows = _read(k, x, y, trend, graph)
+        reader, gp, data, rows = _read(k, x, y, trend)
         residuals, features = _residuals(gp, data, trend is constant)
         space = Space.of(reader.positional(k), data.x, fixed)
+        count = _neighbors_wanted(graph, len(data.y), rows)
+        rates: Any = None if graph is None else rates_of(space.given, data.x, is_fitted=False)
+        graph = graph_of(data.x, rates, count) if count else graph
+        data = data._replace(graph=cast(Neighbors | None, graph))
         # A user's function may read variables that have changed since an earlier fit compiled it.
         token = 0 if trend is constant and not has_own(k) else uuid.uuid4().int
         whole = Problem(space, data, trend, _spread(residuals), token)
         sizes = _GRAPH if graph is not None else _LINEAR if gp._model.is_linear else _DENSE
-        part = _thinned(whole, residuals, sizes.part) if data.y.size > sizes.whole else whole
+        is_large = data.y.size > sizes.whole
+        part = _thinned(whole, residuals, sizes.part, rates) if is_large else whole
         name = getattr(y, "name", None) if data.y.ndim == 1 else tuple(getattr(y, "columns", ()))
         is_small, slots = data.y.size <= sizes.predicted, tuple(slot.leaf for slot in space.slots)
 
@@ -114,13 +121,24 @@ def fit(
             freedom = np.isfinite(part.data.y).sum() - features
             places = Starts(space, data.x, residuals).best(g, freedom)
             found = _search(f, g, part.data.y.size / data.y.size, places, max_steps, report)
+            for _ in range(_MOST_GRAPHS - 1 if count else 0):
+                last, rates = rates, rates_of(space.kernel(found.point.place, np), data.x, True)
+                if are_alike(last, rates):
+                    break
+                other = data._replace(graph=graph_of(data.x, rates, count))
+                g = Likelihood(whole._replace(data=other), not is_large, report)
+                again = ascend(g, found.point.place, max_steps, found.inverse)
+                if not again.point.value > found.point.value:  # Worse neighbours predict worse.
+                    break
+                data, f, found = other, g, again
         kernel = space.kernel(found.point.place, np)
         _judge(found, kernel, data, max_steps)
         return result(kernel, f.noise(found.point.place), found.point.value)
 
 
-def _read(k: Any, x: Any, y: Any, trend: Any, graph: Any) -> tuple[Reader, Any, Data, int]:
+def _read(k: Any, x: Any, y: Any, trend: Any) -> tuple[Reader, Any, Data, int]:
     """How points are read, a process that has checked them, the data, and its rows with gaps."""
+    check_paired(x, y)
     errors = []
     for reader in Reader.choices(x):
         points, whole = reader.read(x, "x")
@@ -128,6 +146,11 @@ def _read(k: Any, x: Any, y: Any, trend: Any, graph: Any) -> tuple[Reader, Any, 
         kept = np.flatnonzero(whole & np.isfinite(targets).any(axis=tuple(range(1, targets.ndim))))
         _check_targets(targets, kept)
         data = Data.of(at(points, kept), targets[kept], None)
+        if not np.ptp(coordinates(data.x), axis=0).any():
+            raise ValueError(
+                f"x must hold points that differ, but all {len(kept)} that have a target are "
+                f"{coordinates(data.x)[0]}. So nothing sets k's hyperparameters."
+            )
         try:
             gp = process(reader.positional(k), 1.0, data, trend)
         except (TypeError, ValueError, IndexError, KeyError) as error:
@@ -141,7 +164,7 @@ def _read(k: Any, x: Any, y: Any, trend: Any, graph: Any) -> tuple[Reader, Any, 
         # Integers become floats if the process takes them so.
         like = lambda a, held: a.astype(float) if held.dtype.kind == "f" else a
         points = jax.tree.map(like, data.x, gp._model.kernel.x)
-        return reader, gp, data._replace(x=points, graph=_graph(graph, points, rows)), rows
+        return reader, gp, data._replace(x=points), rows
     for later in errors[1:]:
         errors[0].add_note(f"With the columns of x as the fields of a dict: {later}")
     raise errors[0]
@@ -162,20 +185,16 @@ def _check_targets(y: np.ndarray, kept: np.ndarray) -> None:
             )
 
 
-def _graph(graph: Any, points: Any, rows: int) -> Neighbors | None:
-    """The graph of the points that are left, of the `rows` that were given."""
-    if isinstance(graph, Neighbors):
-        if graph.order.shape == (len(coordinates(points)),):
-            return graph
-        if graph.order.shape != (rows,):
-            raise ValueError(
-                f"graph must have a point for each of the {rows} rows of x, but has the shape "
-                f"{graph.order.shape}."
-            )
-        graph = graph.indices.shape[-1]
-    if graph is None:
-        return None
-    return neighbors(coordinates(points), as_size(graph, "graph", 1, "a graph or an integer"))
+def _neighbors_wanted(graph: Any, left: int, rows: int) -> int:
+    """Those of a graph that must be made, on the points that are `left` of `rows`; or else 0."""
+    if not isinstance(graph, Neighbors):
+        return 0 if graph is None else as_size(graph, "graph", 1, "a graph or an integer")
+    if graph.order.shape not in ((left,), (rows,)):
+        raise ValueError(
+            f"graph must have a point for each of the {rows} rows of x, but has the shape "
+            f"{graph.order.shape}."
+        )
+    return 0 if graph.order.shape == (left,) else graph.indices.shape[-1]
 
 
 def _residuals(gp: GaussianProcess, data: Data, is_constant: bool) -> tuple[np.ndarray, int]:
@@ -211,7 +230,7 @@ def _spread(residuals: np.ndarray) -> Vector:
     return np.atleast_1d(np.nanmean(residuals**2, axis=0))
 
 
-def _thinned(whole: Problem, residuals: np.ndarray, size: int) -> Problem:
+def _thinned(whole: Problem, residuals: np.ndarray, size: int, rates: Any) -> Problem:
     """A smaller problem with the same scales: a few clusters, and points from all over."""
     (points, y, graph, _), rng = whole.data, np.random.default_rng(0)
     x, size = coordinates(points), size * len(y) // y.size
@@ -221,7 +240,7 @@ def _thinned(whole: Problem, residuals: np.ndarray, size: int) -> Problem:
         chosen[np.argpartition(((x - centre) ** 2).sum(axis=1), size // 16)[: size // 16]] = True
     chosen[rng.choice(np.flatnonzero(~chosen), size - chosen.sum(), replace=False)] = True
     points = at(points, chosen)
-    graph = None if graph is None else _graph(graph.indices.shape[-1], points, size)
+    graph = None if graph is None else graph_of(points, rates, graph.indices.shape[-1])
     return whole._replace(data=Data.of(points, residuals[chosen], graph), trend=constant)
 
 

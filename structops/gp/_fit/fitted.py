@@ -89,6 +89,12 @@ class Fitted(eqx.Module):
         Under `jit`, `vmap` or `grad` they are JAX's, and are computed in its usual float type.
         """
         points, whole = self._reader.read(new, "new")
+        for got, x in zip(*map(jax.tree.leaves, (points, self._data.x)), strict=True):
+            if got.shape[1:] != x.shape[1:]:
+                raise ValueError(
+                    f"new must have a row for each point, of shape {x.shape[1:]} as in x, but got "
+                    f"shape {got.shape}."
+                )
         if whole is None or is_traced(self, batch_marker()):
             posterior: Any = self._conditioned()
             return posterior.mean(points), clipped_sqrt(posterior.variance(points))

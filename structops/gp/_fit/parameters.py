@@ -14,7 +14,7 @@ from structops.gp._fit.ascent import Vector
 from structops.kernels import StateSpace
 from structops.kernels._base import Combination, Formula, Product, factors_of, opened
 
-Kind = Literal["size", "real", "matrix"]
+Kind = Literal["size", "weight", "real", "matrix"]
 
 _SAMPLE = 24  # A user's kernel is tried on so many points.
 _SHRINK = 0.02  # Correlations start this much nearer to 0, since a singular root has no slope.
@@ -23,9 +23,9 @@ _SHRINK = 0.02  # Correlations start this much nearer to 0, since a singular roo
 class Slot(NamedTuple):
     """Where one leaf is in the vector, and how its value follows from those entries `u`.
 
-    A size is `exp(u)`, with the sign that was given. A real is `sinh(u)` times the size that was
-    given, so it passes through 0 and still grows by factors. A matrix has the logarithms of its
-    diagonal, and then a triangular root of its correlations.
+    A size is `exp(u)`, and a weight is that with the sign that was given. A real is `sinh(u)` times
+    the size that was given, so it passes through 0 and still grows by factors. A matrix has the
+    logarithms of its diagonal, and then a triangular root of its correlations.
     """
 
     leaf: int
@@ -42,10 +42,15 @@ class Slot(NamedTuple):
     def logarithms(self) -> slice:
         return slice(self.start, self.start + self.shape[0] if self.kind == "matrix" else self.stop)
 
+    @property
+    def power(self) -> float:
+        """If the leaf scales a kernel, it goes as this power of the variance."""
+        return 0.5 if self.kind == "weight" else 1.0
+
     def value(self, u: Any, given: Any, xp: Any) -> Any:
         u = u[self.entries]
-        if self.kind == "size":
-            return xp.sign(given) * xp.exp(u.reshape(self.shape))
+        if self.kind in ("size", "weight"):
+            return (1 if self.kind == "size" else xp.sign(given)) * xp.exp(u.reshape(self.shape))
         if self.kind == "real":
             return _unit(given, xp) * xp.sinh(u.reshape(self.shape))
         p = self.shape[0]
@@ -60,7 +65,7 @@ def _unit(given: Any, xp: Any) -> Any:
 
 
 def _encoded(kind: Kind, given: np.ndarray) -> Vector:
-    if kind == "size":
+    if kind in ("size", "weight"):
         return np.log(np.where(given == 0, 1, abs(given))).ravel()
     if kind == "real":
         return np.arcsinh(given / _unit(given, np)).ravel()
@@ -165,7 +170,7 @@ def _kinds(k: Any, points: Any) -> dict[int, Kind]:
     for part in filter(is_formula, jax.tree.leaves(numbered(k), is_leaf=is_formula)):
         if isinstance(part, StateSpace):  # Its stationary covariance must suit its transition.
             kinds.pop(unboxed(part.stationary))
-            kinds[unboxed(part.observe)] = "size"
+            kinds[unboxed(part.observe)] = "weight"
         elif type(part).__module__.startswith("structops."):
             kinds |= {i: "matrix" if leaves[i].ndim == 2 else "size" for i in jax.tree.leaves(part)}
     for i, kind in kinds.items():

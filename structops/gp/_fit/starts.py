@@ -103,7 +103,7 @@ class Starts:
             for part, share in zip((k.left, k.right), shares / shares.sum(), strict=True):
                 self._scaled(u, part, share * variance, rng)
         elif (slot := self._slots.get(scale_of(k))) and (now := self._variance(u, k)):
-            u[slot.logarithms] += self._power(slot) * np.log(variance / now)
+            u[slot.logarithms] += slot.power * np.log(variance / now)
             if slot.kind == "matrix":
                 index = self._factor(k).points[:, 0].astype(int)
                 squares = np.bincount(index, self._y**2, slot.shape[0]) + self._variances[0] * 1e-6
@@ -113,10 +113,6 @@ class Starts:
 
     def _factor(self, k: Any) -> Factor:
         return next(f for f in self._factors if scale_of(f.numbers) == scale_of(k))
-
-    def _power(self, slot: Slot) -> float:
-        weights = [f.numbers.observe for f in self._factors if isinstance(f.kernel, StateSpace)]
-        return 0.5 if slot.leaf in weights else 1.0
 
     def _variance(self, u: Vector, k: Any) -> float:
         """About how much the numbered kernel `k` lets a function vary; 1 for a user's own."""
@@ -142,7 +138,7 @@ class Starts:
         along = np.concatenate([np.zeros_like(kernel), np.ones_like(self._variances)])
         scaling = [self._slots[i] for i in scales(self._numbers, self._slots)]
         for slot in scaling:
-            along[slot.logarithms] = self._power(slot)
+            along[slot.logarithms] = slot.power
         found = []
         for share in _NOISES:
             u = np.concatenate([kernel, np.log(share * self._variances)])

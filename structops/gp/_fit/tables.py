@@ -1,6 +1,7 @@
 """Points and targets as people hold them, with dates, labels and gaps, as NumPy's numbers."""
 
 import datetime
+import itertools
 import sys
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -66,7 +67,7 @@ class Field(eqx.Module):
             )
         if kind != "numbers":
             return np.atleast_1d((array - self.start if kind == "dates" else array) / _DAY)
-        value = np.atleast_1d(value) if np.isscalar(value) else value
+        value = np.atleast_1d(value) if np.isscalar(value) else _with_nans(value)
         points = as_points(value if np.ndim(value) else value[None], name, self.columns)
         if is_traced(points):
             return points
@@ -97,6 +98,13 @@ def _inspect(value: Any) -> tuple[Any, Any, bool]:
         return "durations", np.array(each, "timedelta64[us]").reshape(array.shape), False
     is_category = hasattr(getattr(value, "dtype", None), "categories")
     return "labels" if is_category or isinstance(first, str | bytes) else "numbers", array, False
+
+
+def _with_nans(value: Any) -> Any:
+    """Nested lists, with NaN for what is missing."""
+    if isinstance(value, list | tuple):
+        return list(map(_with_nans, value))
+    return np.nan if not hasattr(value, "shape") and is_missing(value) else value
 
 
 def _without_periods(value: Any) -> Any:
@@ -191,9 +199,7 @@ class Reader(eqx.Module):
 
 def as_targets(y: Any, n: int) -> Float[np.ndarray, "n *outputs"]:
     """`y` as float64, with NaN for what is missing."""
-    if isinstance(y, list | tuple):
-        y = [np.nan if item is None else item for item in y]
-    found = np.asarray(on_host(y, "y", "an array of real numbers"))
+    found = np.asarray(on_host(_with_nans(y), "y", "an array of real numbers"))
     if found.dtype.kind == "c":
         raise TypeError(f"y must be real, but got dtype {found.dtype}.")
     if found.shape[:1] != (n,) or found.ndim > 2:
@@ -201,6 +207,19 @@ def as_targets(y: Any, n: int) -> Float[np.ndarray, "n *outputs"]:
     found = found.astype(float)
     _refuse_infinite(found, "y")
     return found[:, 0] if found.shape[1:] == (1,) else found
+
+
+def check_paired(x: Any, y: Any) -> None:
+    """Rows are paired by position, which is in doubt if pandas would pair them otherwise."""
+    parts = [*(x.values() if isinstance(x, Mapping) else [x]), y]
+    labelled = [part.index for part in parts if is_table(part) and hasattr(part, "loc")]
+    for a, b in itertools.pairwise(labelled):
+        if len(a) == len(b) and not a.equals(b) and a.isin(b).all() and b.isin(a).all():
+            raise ValueError(
+                "x and y must have their rows in one order, but their indices hold the same labels "
+                "in different orders. Pair them by label with y.loc[x.index], or by position with "
+                "y.to_numpy()."
+            )
 
 
 def _refuse_infinite(values: np.ndarray, name: str) -> None:
