@@ -27,13 +27,15 @@ def with_effort(fn: Callable[..., Any], effort: int | None) -> Callable[..., Any
     """
     if effort is None or jax.default_backend() != "cpu":
         return eqx.filter_jit(fn)
-    options = {
+    options: dict[str, Any] = {
         "xla_backend_optimization_level": effort,
         "xla_cpu_parallel_codegen_split_count": 1,
         "xla_llvm_disable_expensive_passes": True,
     }
     if jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
+    elif not effort:
+        options["xla_cpu_opt_preset"] = "CPU_OPT_PRESET_FAST_COMPILE"
     return eqx.filter_jit(fn, compiler_options=options)  # type: ignore[call-overload]
 
 

@@ -4,20 +4,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from structops._core.derivatives import clipped_sqrt
 from structops._core.errors import guarded
 from structops.gp._model import Model, Points
 from structops.kernels import _points
-from structops.linalg import factorize, sqrt
+from structops.linalg import cholesky, factorize, solve, sqrt
 from structops.linalg._protocol import checked
-from structops.operators._base import Operator
+from structops.operators._base import Operator, Symmetry, at_least
+from structops.operators._matrices.dense import Dense
 from structops.operators._recognition.series import is_long_series, split_linear
 from structops.ragged._ragged import Ragged
 from structops.ragged._segments import longest
 
 NEGATIVE = "A kernel with a negative variance has no samples or variances. Check its parameters."
+
+_FORMED_ROWS = range(4097, 10_001)  # Where a kernel without noise is formed, and not iterated on.
 
 
 def colored(root: Operator, key: PRNGKeyArray, count: int) -> Float[Array, "n count"]:
@@ -25,13 +29,42 @@ def colored(root: Operator, key: PRNGKeyArray, count: int) -> Float[Array, "n co
     return root._matmul(jax.random.normal(key, (root.matrix_shape[1], count), root.dtype))
 
 
+def by_cholesky(op: Operator, white: Float[Array, "n count"]) -> Float[Array, "n count"]:
+    """Samples of a matrix `A` that may be singular, from the factor `L` of `A + δ I`.
+
+    `δ` outweighs rounding. With `M = δ L⁻¹ L⁻ᵀ`, a root of `A` itself is `L √(I - M)`. A polynomial
+    stands for that root, and leaves about a hundredth of `δ`, which is as little as rounding does.
+    """
+    own = op._diagonal()
+    units = jnp.sqrt(jnp.where(own > 0, own, 1))[:, None]
+    a = (op._dense() / (units * units.T)).astype(white.dtype)
+    shift = jnp.finfo(a.dtype).eps * (8 * len(a) ** 0.5 + jnp.abs(a).sum(1).max())
+    lower = cholesky(at_least(Dense(a + shift * jnp.eye(len(a), dtype=a.dtype)), Symmetry.PSD))
+    # √(1 - m) = 1 - m / (1 + √(1 - m))
+    fit = np.polynomial.Chebyshev.interpolate(lambda m: -1 / (1 + np.sqrt(1 - m)), 5, [0, 1])
+    terms = fit.convert(kind=np.polynomial.Polynomial).coef[::-1].astype(a.dtype)
+    step = lambda x, term: (shift * solve(lower, solve(lower.T, x + term * white)), None)
+    change, _ = jax.lax.scan(step, jnp.zeros_like(white), terms)
+    return jnp.where(own[:, None] == 0, 0, units) * lower._matmul(white + change)
+
+
 def prior_draws(
-    model: Model, points: Points, noise: Float[Array, "*n"], key: PRNGKeyArray, count: int
+    model: Model,
+    points: Points,
+    noise: Float[Array, "*n"],
+    key: PRNGKeyArray,
+    count: int,
+    singular: bool = False,
 ) -> Float[Array, "n count"]:
-    """Samples of mean 0, whose covariance is the kernel's on `points` plus the diagonal `noise`."""
+    """Samples of mean 0, whose covariance is the kernel's on `points` plus the diagonal `noise`.
+
+    An iteration is slow on a matrix that may be `singular`.
+    """
     op, dtype = model.matrix(points), model.dtype
     noise = noise.astype(dtype)
     parts = split_linear(op)
+    if parts is None and singular and len(op) in _FORMED_ROWS:
+        return by_cholesky(op.add_diagonal(noise), jax.random.normal(key, (len(op), count), dtype))
     if parts is None:
         return colored(sqrt(op.add_diagonal(noise)), key, count)
     (rest, thin), keys = parts, jax.random.split(key, 3)
@@ -67,7 +100,7 @@ def joint_draws(
     p = model.outputs or 1
     noise = jnp.pad(noise, (0, _points.count(values) * p - n))
     if model.rows is None or new.rows is None:
-        draws = prior_draws(model, Points(values, None), noise, key, count)
+        draws = prior_draws(model, Points(values, None), noise, key, count, singular=True)
         return draws[:n], draws[n:]
     order = jnp.argsort(join(model.rows.segment_ids, new.rows.segment_ids))
     bound, lengths = longest(model.rows) + longest(new.rows), model.rows.lengths + new.rows.lengths

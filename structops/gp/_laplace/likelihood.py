@@ -55,13 +55,14 @@ class Likelihood(eqx.Module):
             return self
         at = lambda fn: constant(fn)(constant(self.mean + f))
         own = at(self.fn)
-        is_lost = ~self.seen & ~jnp.isfinite(own)
+        seen: Any = self.seen
+        is_lost = ~seen & ~jnp.isfinite(own)
 
         def filled(a: Array) -> Array:
             if not jnp.issubdtype(a.dtype, jnp.floating):
                 return a
             if a.size == f.size:  # It is likely to have an entry for each term.
-                first = constant(a).ravel()[jnp.argmax(self.seen)]
+                first = constant(a).ravel()[jnp.argmax(seen)]
                 return jnp.where(is_lost.reshape(a.shape) & (a != first), first, a)
             least = jnp.min(constant(a), where=jnp.isfinite(a), initial=jnp.inf)
             return jnp.where(jnp.isnan(a), least, a)

@@ -70,4 +70,5 @@ def graded_svd(a: Float[Array, "m n"], orthogonal: bool) -> tuple[Array, Array, 
 
     usual = eye, values, v
     found = jax.lax.cond(any_over_vmap(is_spread), unscaled, lambda: usual)
-    return u, *(jnp.where(is_spread, *pair) for pair in zip(found, usual, strict=True))
+    turn, sizes, right = (jnp.where(is_spread, *pair) for pair in zip(found, usual, strict=True))
+    return u, turn, sizes, right

@@ -62,8 +62,9 @@ class _Chunks(NamedTuple):
 
     @staticmethod
     def of(values: Array, layout: tuple[Any, Any, Any]) -> "_Chunks":
-        places, *positions = (a if a is None else unfolded(a) for a in layout)
-        return _Chunks(picked(values, places), *positions)
+        places, columns, rows = layout
+        rows = None if rows is None else unfolded(rows)
+        return _Chunks(picked(values, unfolded(places)), unfolded(columns), rows)
 
     def times(self, x: Float[Array, "n k"], m: int) -> Float[Array, "m k"]:
         sums = jnp.sum(self.values.astype(x.dtype)[..., None] * picked(x, self.columns), axis=1)
