@@ -115,7 +115,9 @@ def _changes(
 
 def _spread_of_others(values: Float[Array, "paired _"], shape: tuple[int, ...]) -> Array:
     """For each column j, the variance over the rows but j."""
-    return jnp.var(jnp.broadcast_to(values, shape), axis=0, where=~jnp.eye(shape[0], shape[1], dtype=bool))
+    return jnp.var(
+        jnp.broadcast_to(values, shape), axis=0, where=~jnp.eye(shape[0], shape[1], dtype=bool)
+    )
 
 
 def _unit(columns: Float[Array, "p p"]) -> Float[Array, "p p"]:
