@@ -68,6 +68,10 @@ class Tiling:
         """Visit every tile, and add up what `function` returns."""
         return list(self.function(*args))
 
+    def in_turn(self, loop: Callable[..., list[Array]], size: int, *args: Array) -> list[Array]:
+        """`loop(*args)`, which takes the `size` members of a batch one at a time."""
+        return loop(*args)
+
     def share_types(self, parts: Sequence[Any]) -> Types:
         """The types of a tile's shares of the outputs, given its parts of the inputs."""
         return self.results
@@ -222,7 +226,9 @@ def _batch(args: Sequence[Array], axes: Sequence[Any], *, tiling: Tiling) -> Any
     given = [jnp.moveaxis(args[i], axes[i], axis) for i in mapped]
     members = replicated(given)
     if take_turns:  # Side by side, each member would also pay for the tiles of all the others.
-        outs = jax.lax.map(lambda one: tiled(tiling, *_replaced(args, mapped, one)), members)
+        one = lambda args, member: tiled(tiling, *_replaced(args, mapped, member))
+        loop = lambda *args: jax.lax.map(functools.partial(one, args), pick(args, mapped))
+        outs = tiling.in_turn(loop, members[0].shape[0], *_replaced(args, mapped, members))
         return cut_like(outs, given), [0] * len(outs)
     size = members[0].shape[axis]
     in_axes = tuple(None if a is None else axis for a in axes)

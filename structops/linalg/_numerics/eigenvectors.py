@@ -26,6 +26,7 @@ class Ties(NamedTuple):
 
     whole: bool = False  # All eigenpairs were asked for, and not just a subspace.
     psd: bool = False  # The matrix stays PSD, so its changes barely couple its least eigenvalues.
+    roundings: int = 1  # How many times a stored matrix's rounding this one has, from being formed.
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -37,7 +38,7 @@ def dense_eigh(ties: Ties, a: Array, values: Array, vectors: Array) -> tuple[Arr
 @dense_eigh.defjvp
 def _dense_eigh_jvp(ties: Ties, primals: Any, tangents: Any) -> Any:
     (values, vectors), d_a = dense_eigh(ties, *primals), tangents[0]
-    noise = dense_noise(values)
+    noise = ties.roundings * dense_noise(values)
     with own_settings():
         d_values, turn = first_order(values, vectors.T @ ((d_a + d_a.T) / 2) @ vectors, noise, ties)
         return (values, vectors), (d_values, vectors @ turn)

@@ -1,8 +1,9 @@
 """Every LAPACK call, made safe under `vmap`.
 
 In jaxlib 0.10, independent batched LAPACK calls in one program can deadlock the CPU's thread
-pool. So on the CPU a batch becomes a loop of single calls; other platforms keep their batched
-routines. Nothing here has a derivative: inputs are constants, and callers supply closed forms.
+pool. So on the CPU a batch becomes a loop of calls that are too small for that pool; other platforms
+keep their batched routines. Nothing here has a derivative: inputs are constants, and callers supply
+closed forms.
 """
 
 import functools
@@ -14,15 +15,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from structops._core.chunks import by_columns
+from structops._core.chunks import by_columns, in_chunks
 from structops._core.meshes import cut_like, replicated
 
 # From this many entries in the right-hand side, a triangular solve in OpenBLAS uses threads.
 _THREADED = 1024
+# jaxlib hands a batch to the pool from this much work, which it counts as n² for each column.
+_POOLED = 200_000
+_FEWEST = 8  # Smaller groups gain nothing.
 
 
-def _safe(routine: Callable[..., Any], *, solves: bool = False) -> Callable[..., Any]:
-    """`routine` of arrays, looped under `vmap`. If it `solves`, its last argument has columns."""
+def _safe(
+    routine: Callable[..., Any], *, solves: bool = False, groups: bool = False
+) -> Callable[..., Any]:
+    """`routine` of arrays, looped under `vmap`. If it `solves`, its last argument has columns.
+
+    If it takes `groups`, each step of the loop has as many members as stay out of the pool.
+    """
     call = jax.custom_batching.custom_vmap(routine)
 
     @call.def_vmap
@@ -36,14 +45,29 @@ def _safe(routine: Callable[..., Any], *, solves: bool = False) -> Callable[...,
             out = call(*args[:-1], args[-1].swapaxes(0, 1).reshape(n, size * k))
             return out.reshape(n, size, k).swapaxes(0, 1), True
         mapped = {i: arg for i, arg in enumerate(args) if batched[i]}
-        fill = lambda some: [some.get(i, arg) for i, arg in enumerate(args)]
-        out = lax.platform_dependent(
-            cpu=lambda: lax.map(lambda some: call(*fill(some)), mapped),
-            default=lambda: jax.vmap(lambda some: routine(*fill(some)))(mapped),
-        )
+        fill = lambda some: [
+            dict(zip(mapped, some, strict=True)).get(i, a) for i, a in enumerate(args)
+        ]
+        together = jax.vmap(routine, [0 if each else None for each in batched])
+
+        def in_turn() -> Any:
+            if (most := _group(size, *args[-1].shape[-2:]) if groups else 1) == 1:
+                return lax.map(lambda some: call(*fill(some)), [*mapped.values()])
+            group = _safe(together)
+            return in_chunks(lambda *some: group(*fill(some)), [*mapped.values()], most, "edge")
+
+        out = lax.platform_dependent(cpu=in_turn, default=lambda: together(*args))
         return out, jax.tree.map(lambda _: True, out)
 
     return lambda *args: call(*lax.stop_gradient(args))
+
+
+def _group(size: int, rows: int, columns: int) -> int:
+    """How many of `size` members one call takes."""
+    if any(map(jax.export.is_symbolic_dim, (size, rows, columns))):
+        return 1
+    most = min((_POOLED - 1) // max(rows**2 * columns, 1), size)
+    return most if most >= _FEWEST else 1
 
 
 def _triangular(a: Array, b: Array, **options: bool) -> Array:
@@ -56,8 +80,8 @@ def cholesky(a: Float[Array, "n n"], *, symmetric: bool = False) -> Float[Array,
     Where `a` is known to be `symmetric`, one triangle is read, in LAPACK's own order.
     """
     if symmetric:
-        return _safe(lambda a: lax.linalg.cholesky(a.T, symmetrize_input=False))(a)
-    return _safe(lambda a: lax.linalg.cholesky(a))(a)
+        return _safe(lambda a: lax.linalg.cholesky(a.T, symmetrize_input=False), groups=True)(a)
+    return _safe(lambda a: lax.linalg.cholesky(a), groups=True)(a)
 
 
 def cholesky_triangle(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
@@ -65,26 +89,26 @@ def cholesky_triangle(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
     LLVM unrolls the loop that clears a small triangle, and takes half a second over it.
     """
-    return _safe(lambda a: lax.linalg.cholesky_p.bind(a.T))(a)
+    return _safe(lambda a: lax.linalg.cholesky_p.bind(a.T), groups=True)(a)
 
 
 def solve_triangular(
     a: Float[Array, "n n"], b: Float[Array, "n k"], *, lower: bool = True, transposed: bool = False
 ) -> Float[Array, "n k"]:
     routine = lambda a, b: _triangular(a, b, lower=lower, transpose_a=transposed)
-    return _safe(routine, solves=True)(a, b)
+    return _safe(routine, solves=True, groups=True)(a, b)
 
 
 def cholesky_solve(factor: Float[Array, "n n"], b: Float[Array, "n k"]) -> Float[Array, "n k"]:
     def routine(factor: Array, b: Array) -> Array:
         return _triangular(factor, _triangular(factor, b, lower=True), lower=True, transpose_a=True)
 
-    return _safe(routine, solves=True)(factor, b)
+    return _safe(routine, solves=True, groups=True)(factor, b)
 
 
 def lu(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Int[Array, " n"]]:
     """Both triangles in one array, and the order of rows: `a[order] = L @ U`."""
-    return _safe(lambda a: tuple(lax.linalg.lu(a))[::2])(a)
+    return _safe(lambda a: tuple(lax.linalg.lu(a))[::2], groups=True)(a)
 
 
 def lu_solve(
@@ -98,7 +122,7 @@ def lu_solve(
             return solve(solve(b, lower=True, unit_diagonal=True), lower=False)
         return solve(solve(b, lower=False), lower=True, unit_diagonal=True)
 
-    return _safe(routine, solves=True)(factors, b)
+    return _safe(routine, solves=True, groups=True)(factors, b)
 
 
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:

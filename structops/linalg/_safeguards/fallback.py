@@ -126,6 +126,12 @@ class _Branch(Tiling):
         zeros = lambda: [jnp.zeros(result.shape, result.dtype) for result in self.results]
         return jax.lax.cond(args[0], taken, zeros)
 
+    def in_turn(self, loop: Callable[..., list[Array]], size: int, *args: Array) -> list[Array]:
+        """The loop is itself a branch, since it would slice each member's arrays for nothing."""
+        results = tuple(jax.ShapeDtypeStruct((size, *r.shape), r.dtype) for r in self.results)
+        outer = _Branch(lambda _, *args: loop(*args), (None, *self.inputs), self.outputs, results)
+        return tiled(outer, jnp.any(args[0]), *args)
+
 
 def _branch(needed: Bool[Array, ""], usual: Any, fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)` if it is `needed`, and else zeros like `usual`. Nothing in it can raise."""

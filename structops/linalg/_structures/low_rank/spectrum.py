@@ -44,7 +44,9 @@ def low_rank_spectrum(op: Operator, u: Float[Array, "n r"], ties: Ties) -> Spect
 
     first = reflection._matmul(eye)
     corner = first.T @ op._matmul(first)
-    values, vectors, report = dense_spectrum((corner + corner.T) / 2, True, ties)
+    values, vectors, report = dense_spectrum(
+        (corner + corner.T) / 2, True, ties._replace(roundings=4)
+    )
     report = if_symmetric(op, report, u.dtype)
     vectors = Product([reflection, block_diag(vectors, Identity(n - r))])
     return Spectrum(jnp.pad(values, (0, n - r)), vectors, report)
