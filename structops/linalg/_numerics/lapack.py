@@ -1,9 +1,9 @@
 """Every LAPACK call, made safe under `vmap`.
 
 In jaxlib 0.10, independent batched LAPACK calls in one program can deadlock the CPU's thread
-pool. So on the CPU a batch becomes a loop of calls that are too small for that pool; other platforms
-keep their batched routines. Nothing here has a derivative: inputs are constants, and callers supply
-closed forms.
+pool. So on the CPU a batch becomes a loop of calls that are too small for that pool; other
+platforms keep their batched routines. Nothing here has a derivative: inputs are constants, and
+callers supply closed forms.
 """
 
 import functools
