@@ -139,17 +139,34 @@ def eager():
     return jax.block_until_ready([op.to_dense(), op.diagonal(), *parts, so.solve(op, normal(24))])
 
 
+def eager_solve():
+    """a solve on 300 rows, without jit"""
+    return so.solve(noisy(PARAMETERS, normal(300, 2)), normal(300))
+
+
+def eager_woodbury():
+    """the same with rank 5 plus noise"""
+    return so.solve(so.LowRank(normal(300, 5)).add_diagonal(0.1), normal(300))
+
+
+def eager_posterior():
+    """a posterior's means and variances from 300 points, without jit"""
+    posterior = so.GaussianProcess(so.kernels.RBF(), normal(300, 2), 0.1).condition(normal(300))
+    return posterior.mean(normal(100, 2)), posterior.variance(normal(100, 2))
+
+
+EAGER = eager, eager_solve, eager_woodbury, eager_posterior
 FIRST = cholesky, cg, woodbury, kronecker, series, trend, prediction, ragged, logsumexp
-PROGRAMS = {f.__name__: f for f in (*FIRST, blocks, wide_blocks, sites, eager)}
+PROGRAMS = {f.__name__: f for f in (*FIRST, blocks, wide_blocks, sites, *EAGER)}
 
 
 def measure(name, run):
     """In this process: the CPU seconds, the seconds of a run if asked, and the answer."""
     jax.block_until_ready(jax.jit(lambda a: jnp.linalg.cholesky(a @ a))(np.eye(2)))  # Start XLA.
-    if name == "eager":
+    if (step := PROGRAMS[name]) in EAGER:
         start = time.process_time()
-        answer = eager()
-        taken, step = time.process_time() - start, eager
+        answer = jax.block_until_ready(step())
+        taken = time.process_time() - start
     else:
         loss, *args = PROGRAMS[name]()
         args = jax.block_until_ready(jax.device_put(args))

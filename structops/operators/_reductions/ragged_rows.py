@@ -11,12 +11,12 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from structops._core.arrays import as_axis, promoted, result_dtype
+from structops._core.arrays import as_axis, own_settings, promoted, result_dtype
 from structops.operators._ragged.blocks import _SIZES, RaggedBlocks, tile_entries
 from structops.operators._ragged.kernel import RaggedKernel, flat_columns
 from structops.operators._reductions.rows import array_best
 from structops.ragged._layout import lookup
-from structops.ragged._tile_loop import MAXIMUM, By, Merge, Tile
+from structops.ragged._tile_loop import By, Merge, Tile
 from structops.ragged._tiles import over_tiles, tile_sizes
 
 
@@ -33,22 +33,61 @@ def logsumexp(op: RaggedKernel, axis: Any, bias: Any) -> Any:
 
 @eqx.filter_jit
 def _logsumexp(op: RaggedBlocks, bias: Array | None) -> Array:
+    """One pass finds each row's largest term, and the logarithm of the sum beside it."""
+
+    def of_tile(tile: Tile, *windows: Any) -> list[Array]:
+        terms = _terms(wide, tile, *windows)
+        top = terms.max(axis=1)
+        return [top, jnp.log(jnp.exp(terms - _finite(top)[:, None]).sum(axis=1))]
+
     dtype = op.dtype if bias is None else result_dtype(op, bias)
-    wide = promoted(dtype, jnp.float32)
+    wide, sizes = promoted(dtype, jnp.float32), tile_sizes(_SIZES, *op.layouts)
+    inputs = [(By.COLUMN, bias), *op.tile_inputs()]
+    top, rest = over_tiles(of_tile, op.layouts, inputs, [By.ROW] * 2, sizes, merge=_LOGS)
+    return (_finite(top) + _rest((op, bias), _finite(top), rest)).astype(dtype)
 
-    def terms(tile: Tile, bias: Array | None, *windows: Any) -> Array:
-        entries = tile_entries(tile, *windows).astype(wide)
-        entries = entries if bias is None else entries + bias[None].astype(wide)
-        return jnp.where(tile.mask, entries, -jnp.inf)
 
-    largest = lambda tile, *windows: [terms(tile, *windows).max(axis=1)]
-    sums = lambda tile, top, *windows: [jnp.exp(terms(tile, *windows) - top[:, None]).sum(axis=1)]
-    inputs, sizes = [(By.COLUMN, bias), *op.tile_inputs()], tile_sizes(_SIZES, *op.layouts)
-    (top,) = over_tiles(largest, op.layouts, inputs, [By.ROW], sizes, merge=MAXIMUM)
-    top = jnp.where(jnp.isfinite(top), top, 0)
-    (total,) = over_tiles(sums, op.layouts, [(By.ROW, top), *inputs], [By.ROW], sizes)
-    log = jnp.log(jnp.where(total == 0, 1, total))
-    return jnp.where(total == 0, -jnp.inf, top + log).astype(dtype)
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _terms(dtype: Any, tile: Tile, bias: Array | None, *windows: Any) -> Array:
+    entries = tile_entries(tile, *windows).astype(dtype)
+    entries = entries if bias is None else entries + bias[None].astype(dtype)
+    return jnp.where(tile.mask, entries, -jnp.inf)
+
+
+def _add_logs(olds: Sequence[Array], parts: Sequence[Array]) -> list[Array]:
+    top = jnp.maximum(olds[0], parts[0])
+    moved = (rest + (_finite(own) - _finite(top)) for own, rest in (olds, parts))
+    return [top, jnp.logaddexp(*moved)]
+
+
+_LOGS = Merge(-jnp.inf, _add_logs)
+
+
+@eqx.filter_custom_jvp
+def _rest(given: tuple[RaggedBlocks, Array | None], top: Array, rest: Array) -> Array:
+    """`rest`, with the derivatives of the logarithm of each row's sum."""
+    return rest
+
+
+@_rest.def_jvp
+def _rest_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    top, rest = primals[1], _rest(*primals)
+
+    def shares(tile: Tile, shifts: tuple[Array, Array], *windows: Any) -> list[Array]:
+        terms = _terms(top.dtype, tile, *windows) - shifts[0][:, None]
+        return [jnp.exp(terms - shifts[1][:, None]).sum(axis=1)]
+
+    def total(given: tuple[RaggedBlocks, Array | None]) -> Array:
+        (op, bias), shifts = given, (top, jnp.where(rest == -jnp.inf, 0, rest))
+        inputs = [(By.ROW, shifts), (By.COLUMN, bias), *op.tile_inputs()]
+        return over_tiles(shares, op.layouts, inputs, [By.ROW], tile_sizes(_SIZES, *op.layouts))[0]
+
+    with own_settings():
+        change = eqx.filter_jvp(total, primals[:1], tangents[:1])[1]
+    return rest, change
 
 
 def extremum(op: RaggedKernel, axis: Any, sign: int, index: bool) -> Any:
