@@ -2,6 +2,10 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.12
 VENV ?= .venv
 BIN := $(VENV)/bin
+# PART=2/3 runs every third test, from the second.
+PART ?= 1/1
+# With a worker on each core, BLAS threads would only spin against each other.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --part $(PART)
 # Many tests start a process, and each would compile the source of every library again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -15,9 +19,8 @@ $(VENV)/%.extra: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
-# With a worker on each core, BLAS threads would only spin against each other.
 test: $(VENV)/test.extra
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "not full"
+	$(PYTEST) -m "not full"
 
 # The same tests on the newest JAX that is allowed, which needs Python 3.12.
 test-newest:
@@ -27,10 +30,10 @@ test-newest:
 test-full: test-many test-optimized
 
 test-many: $(VENV)/test.extra
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "full(optimized=False)"
+	$(PYTEST) -m "full(optimized=False)"
 
 test-optimized: $(VENV)/test.extra
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "full and not full(optimized=False)"
+	$(PYTEST) -m "full and not full(optimized=False)"
 
 lint: $(VENV)/lint.extra
 	$(BIN)/ruff check .
