@@ -38,7 +38,7 @@ def test_samples_by_cholesky_have_the_posterior_s_moments_and_slopes(monkeypatch
         gp = so.GaussianProcess(so.kernels.RBF(1.0, variance), x, 0.01 * variance)
         return gp.condition(np.sin(x[:, 0])).sample(new, jax.random.key(0), (20_000,))
 
-    draws, slopes = jax.jit(lambda v: jax.jvp(draw, (v,), (v,)))(np.float32(1))
+    draws, slopes = jax.device_get(jax.jit(lambda v: jax.jvp(draw, (v,), (v,)))(np.float32(1)))
     gain = np.linalg.solve(rbf(x, x) + 0.01 * np.eye(7), rbf(x, new))
     mean, covariance = np.sin(x[:, 0]) @ gain, rbf(new, new) - rbf(new, x) @ gain
     sizes = np.sqrt(covariance.diagonal())

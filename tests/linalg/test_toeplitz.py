@@ -77,7 +77,7 @@ def test_an_asymmetric_solve_and_its_gradient(rng, float64):
 @slower
 def test_a_likelihood_with_a_scale_noise_and_low_rank(rng, float64):
     u, y = rng.normal(size=(N, 2)), rng.normal(size=N)
-    column = lambda length: jnp.exp(-LAG / length)
+    column = lambda length: jnp.exp(-1.0 * LAG / length)
 
     def ours(p):
         op = (p[0] * so.psd(so.Toeplitz(column(p[1]))) + so.LowRank(p[2] * u)).add_diagonal(p[3])
