@@ -46,8 +46,8 @@ def test_log_probs_broadcast(rng):
 def test_categorical_frequencies(k, rng):
     p = rng.uniform(0.5, 2, k) * (np.arange(k) % 4 != 0)
     p[-1] = 0
-    draw = st.Categorical(probs=np.broadcast_to(p, (20_000, k))).sample
-    counts = np.bincount(jit(lambda key: draw(key))(KEY), minlength=k)
+    draw = jit(lambda probs: st.Categorical(probs=probs).sample(KEY))
+    counts = np.bincount(draw(np.broadcast_to(p, (20_000, k))), minlength=k)
     assert not counts[p == 0].any()
     assert stats.chisquare(counts[p > 0], 20_000 * p[p > 0] / p.sum()).pvalue > 1e-3
 
