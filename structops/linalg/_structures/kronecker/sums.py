@@ -18,10 +18,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from structops._core.derivatives import constant, reciprocal
+from structops._core.errors import any_over_vmap
 from structops._core.folds import any_true, largest, rough_sum
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.dense import flaws
-from structops.linalg._numerics.norms import non_finite, rounding_level
+from structops.linalg._numerics.norms import Tolerance, non_finite, rounding_level
 from structops.linalg._protocol.factor import Method, Quadratic
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.linalg._safeguards.check import Rounding, is_unstable
@@ -152,6 +153,19 @@ class ShiftedKroneckerFactor(_Diagonalised):
 
     def _rounding(self) -> Rounding:
         return Rounding(self.outcome, self.cause)
+
+    def _raw(self, b: Float[Array, "n k"], transposed: bool) -> Float[Array, "n k"]:
+        """Eigenvectors round a few times worse than Cholesky, which a step of refinement mends.
+
+        It is taken where a float64 solve nears its limit. In float32 such errors are far inside it.
+        """
+        x = _solve(self._basis, b)
+        if b.dtype != jnp.float64:
+            return x
+        error = largest(_relative_errors(self._basis))
+        helps = (error > Tolerance.of(None, b.dtype).limit / 10) & (error < _MEAN_ERROR / 10)
+        step = lambda: x + jnp.where(helps, _solve(self._basis, b - self.op._matmul(x)), 0)
+        return jax.lax.cond(any_over_vmap(helps), step, lambda: x)
 
     def quadratic(self, y: Float[Array, "n k"], logdet: bool) -> Quadratic:
         return self._symmetric_quadratic(y, logdet)
