@@ -51,7 +51,7 @@ class Host(Structure):
     def _product(self, x: Array, transposed: bool) -> Array:
         # The real check is made at lowering, so that an unused product can be dropped. This one
         # gives the program an effect, without which a second failure would be a `ValueError`.
-        raise_if(jnp.any(x[:0] != 0), "")
+        raise_if(jnp.zeros(1, bool), "")
         return _product_p.bind(
             x, matrix=self.matrix, transposed=transposed, symmetric=self.is_symmetric
         )

@@ -299,7 +299,7 @@ def test_each_device_does_a_quarter(kind):
 
 @on_four_devices
 def test_each_device_factorises_a_quarter_of_the_members():
-    op = so.block_diag(so.psd(normal(27, 5, 5)))
+    op = so.block_diag(so.psd(normal(27, 200, 200)))  # Smaller ones would share their steps.
     assert set(cost(so.logdet, op)[1]) == {27}
     assert set(cost(so.logdet, so.shard(op, MESHES["auto"]()))[1]) == {7}
 

@@ -201,7 +201,9 @@ def _some(
     chosen = jnp.argsort(values)[:k] if smallest else jnp.argsort(values)[-k:]
     report = report.after(first_failure((non_finite(values), Status.NON_FINITE)))
     found = vectors._matmul(jax.nn.one_hot(chosen, len(op), dtype=plan.dtype, axis=0))
-    tied = tied_with(values, chosen, dense_noise(values), op.is_psd and not smallest)
+    # A structure's eigenvalues also keep the rounding of forming them, from before any shift.
+    formed = 48 * jnp.finfo(values.dtype).eps * jnp.maximum(jnp.abs(values).max(), jnp.ptp(values))
+    tied = tied_with(values, chosen, dense_noise(values) + formed, op.is_psd and not smallest)
     change = transpose(constant(vectors))._matmul(op._matmul(constant(found)))
     return values[chosen], found + watched(splitting, change, tied), report
 

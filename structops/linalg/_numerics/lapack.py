@@ -54,6 +54,8 @@ def _safe(
             if (most := _group(size, *args[-1].shape[-2:]) if groups else 1) == 1:
                 return lax.map(lambda some: call(*fill(some)), [*mapped.values()])
             group = _safe(together)
+            if most == size:
+                return group(*args)
             return in_chunks(lambda *some: group(*fill(some)), [*mapped.values()], most, "edge")
 
         out = lax.platform_dependent(cpu=in_turn, default=lambda: together(*args))
