@@ -40,12 +40,14 @@ def by_cholesky(op: Operator, white: Float[Array, "n count"]) -> Float[Array, "n
     a = (op._dense() / (units * units.T)).astype(white.dtype)
     shift = jnp.finfo(a.dtype).eps * (8 * len(a) ** 0.5 + jnp.abs(a).sum(1).max())
     lower = cholesky(at_least(Dense(a + shift * jnp.eye(len(a), dtype=a.dtype)), Symmetry.PSD))
-    # √(1 - m) = 1 - m / (1 + √(1 - m))
-    fit = np.polynomial.Chebyshev.interpolate(lambda m: -1 / (1 + np.sqrt(1 - m)), 5, [0, 1])
+    # Rounding takes some eigenvalues of M past 1, where the root is to stay near 0.
+    slope = lambda m: (np.sqrt(np.maximum(1 - m, 0)) - 1) / m
+    fit = np.polynomial.Chebyshev.interpolate(slope, 6, [0, 1.5])
     terms = fit.convert(kind=np.polynomial.Polynomial).coef[::-1].astype(a.dtype)
     step = lambda x, term: (shift * solve(lower, solve(lower.T, x + term * white)), None)
-    change, _ = jax.lax.scan(step, jnp.zeros_like(white), terms)
-    return jnp.where(own[:, None] == 0, 0, units) * lower._matmul(white + change)
+    rest, _ = jax.lax.scan(step, jnp.zeros_like(white), terms[:-1])
+    change = shift * solve(lower.T, rest + terms[-1] * white)  # L M is δ L⁻ᵀ.
+    return jnp.where(own[:, None] == 0, 0, units) * (lower._matmul(white) + change)
 
 
 def prior_draws(
