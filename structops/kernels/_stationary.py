@@ -15,8 +15,8 @@ from structops._core.arrays import is_traced
 from structops._core.flax import unboxed
 from structops.kernels._base import Formula, hyperparameter
 from structops.kernels._bessel import matern
-from structops.kernels._engine.distance import squared_distances
-from structops.kernels._engine.exp import exp
+from structops.kernels._engine.distance import factored_distances, squared_distances
+from structops.kernels._engine.exp import bell, exp
 from structops.kernels._markov.protocol import Kind, Markov
 
 _Elementwise = Callable[[Array], Array]
@@ -107,6 +107,12 @@ class RBF(Radial):
 
     def _profile(self, squared: Array) -> Array:
         return exp(-0.5 * squared)
+
+    def _tile(self, x: Float[Array, "d r"], y: Float[Array, "d c"], exact: bool) -> Array:
+        if exact:
+            return super()._tile(x, y, exact)
+        distances = factored_distances(x, y, 1 / self.lengthscale, exact=False, smooth=True)
+        return bell(*distances, self.variance)
 
 
 def _matern_kind(name: str, covariance: Any) -> Kind:

@@ -49,24 +49,27 @@ def exact_if(entries: Callable[..., Array], shared: Any, *points: Any) -> Array:
 
 
 def squared_distances(
-    x: Float[Array, "d r"],
-    y: Float[Array, "d c"],
-    scale: Float[Array, "*d"],
-    *,
-    exact: bool,
-    smooth: bool,
+    x: _Points, y: _Points, scale: Float[Array, "*d"], *, exact: bool, smooth: bool
 ) -> Float[Array, "r c"]:
     """`sum((scale * (x[:, i] - y[:, j])) ** 2)` for each `i` and `j`.
 
     With `exact`, the values come from differences. Unless the kernel is `smooth` in the squared
     distance at 0, where it would magnify any cancellation, values and derivatives both do.
     """
+    distances, factor = factored_distances(x, y, scale, exact=exact, smooth=smooth)
+    return factor * distances if scale.size == 1 else distances
+
+
+def factored_distances(
+    x: _Points, y: _Points, scale: Float[Array, "*d"], *, exact: bool, smooth: bool
+) -> tuple[Float[Array, "r c"], Float[Array, ""]]:
+    """`squared_distances` as a matrix, and a factor that it still lacks."""
     flag = _no_product.get()
     unit = jnp.asarray(1 if flag is None else jnp.where(flag, jnp.inf, 1), x.dtype)
     if scale.size == 1:  # The derivative in a single scale then needs no further pass.
         square = scale.reshape(()) ** 2
-        return square * _distances(exact, smooth, x, y, None, unit * lax.stop_gradient(square))
-    return _distances(exact, smooth, x, y, scale[:, None], unit)
+        return _distances(exact, smooth, x, y, None, unit * lax.stop_gradient(square)), square
+    return _distances(exact, smooth, x, y, scale[:, None], unit), jnp.ones((), x.dtype)
 
 
 def _unrolled(x: _Points, y: _Points, scale: Array | None) -> Array:
