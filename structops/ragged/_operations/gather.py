@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
+from structops._core.arrays import full_precision
 from structops._core.errors import any_over_vmap
 from structops.ragged._checks import check, clipped, operation, spoil, to_jax, where_else
 from structops.ragged._layout import gather, lookup, rows
@@ -41,7 +42,7 @@ def take(r: Ragged, indices: Ragged) -> Ragged:
     values = to_jax(r.values)
     # The gradient is a sum, so half-precision floats are widened for it.
     wide = at_least_float32(values) if jnp.issubdtype(values.dtype, jnp.floating) else values
-    taken = gather(wide, slots)
+    taken = (_gathered if wide.size and slots.size else gather)(wide, slots)
     taken = taken if wide.dtype == values.dtype else taken.astype(r.dtype)
     return indices._replace(values=spoil(taken, failed))
 
@@ -87,6 +88,23 @@ def scatter(
     if empty is not None or reduce not in ("sum", "mean"):
         result = like._replace(values=result)._filled()
     return like._replace(values=spoil(result, failed))
+
+
+@jax.custom_jvp
+def _gathered(values: Array, slots: Int[Array, "..."]) -> Array:
+    return gather(values, slots)
+
+
+@_gathered.defjvp
+@full_precision
+def _gathered_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The transpose adds to zeros. Outside a branch, XLA allocates every layer's at the start."""
+    (values, slots), change = primals, tangents[0]
+    real = slots < len(values)
+    read = lambda: change.at[slots].get(mode="clip", wrap_negative_indices=False)
+    zeros = lambda: jnp.zeros_like(change, shape=slots.shape + change.shape[1:])
+    moved = jax.lax.cond(any_over_vmap(real), read, zeros)
+    return _gathered(values, slots), jnp.where(rows(real, moved), moved, 0)
 
 
 def _slots(

@@ -1,15 +1,17 @@
 """Many small submatrices of a symmetric operator, each as its upper triangle, packed by rows."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from structops._core.arrays import own_settings, promoted, weakly_typed
 from structops._core.tiles import Bound, Tiling, tiled
+from structops.kernels._engine.distance import FEW_FEATURES
 from structops.kernels._engine.exp import in_one_piece
 from structops.kernels._engine.products import pairs
 from structops.operators._base import Operator
@@ -39,6 +41,13 @@ def _triangles(tree: Any, weak: Any, dtype: Any, index: Array, *leaves: Array) -
         return [_packed(jax.tree.unflatten(tree, typed), index).astype(dtype)]
 
 
+def _spread(part: np.ndarray, points: Shaped[Array, "s ... c"]) -> Shaped[Array, "t 1 ... c"]:
+    """`points[part]`, a feature at a time, since JAX 0.12 doesn't vectorise a gather's slices."""
+    if points.ndim != 3 or not 1 < points.shape[1] <= FEW_FEATURES:
+        return points[part][:, None]
+    return jnp.stack([feature[part] for feature in jnp.unstack(points, axis=1)], axis=1)[:, None]
+
+
 def _packed(op: Operator, index: Int[Array, "s c"]) -> Float[Array, "t c"]:
     """A kernel gathers each point once and not once an entry, which is several times quicker."""
     rows, columns = np.triu_indices(len(index))
@@ -58,7 +67,7 @@ def _packed(op: Operator, index: Int[Array, "s c"]) -> Float[Array, "t c"]:
     # Only a branch stops XLA from fusing the two gathers, which would leave no vector arithmetic.
     zeros = lambda: jax.tree.map(jnp.zeros_like, points)
     kept = jax.lax.cond(index[-1, 0] >= 0, lambda: points, zeros)
-    a, b = (jax.tree.map(lambda x, part=part: x[part][:, None], kept) for part in (rows, columns))
+    a, b = (jax.tree.map(functools.partial(_spread, part), kept) for part in (rows, columns))
     # Each entry gets its own copy of a hyperparameter. Otherwise the gradient is a sum over axes
     # of length 1, which XLA runs fifty times slower.
     small = lambda x: eqx.is_inexact_array(x) and 0 < x.size <= _HYPERPARAMETERS
