@@ -2,8 +2,8 @@
 
 python benchmarks/kernel_release.py RELEASE [PYTHON ...]
 
-RELEASE is a folder that holds the release's `structops/`, which runs under this Python. This checkout
-runs under it and under each other PYTHON. Every program has a process that stays, and they take turns.
+RELEASE is a folder that holds the release's `structops/`, which runs under this Python. This
+checkout runs under it and under each other PYTHON. Each has one process, and they take turns.
 """
 
 import contextlib

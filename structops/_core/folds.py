@@ -60,6 +60,11 @@ def _fold(op: _Operation, axes: tuple[int, ...], x: Array) -> Array:
     return mappable(x)
 
 
+def kept(a: Array) -> Array:
+    """`a`, computed once. XLA would compute it anew for each reader, unless it is a quotient."""
+    return lax.div(a, lax.optimization_barrier(jnp.ones((), a.dtype)))
+
+
 def diagonal(a: Shaped[Array, "n n"]) -> Shaped[Array, " n"]:
     """`jnp.diagonal(a)` as a slice, which unlike a gather needs no kernel for its indices."""
     return lax.slice(a.ravel(), [0], [a.size], [len(a) + 1])

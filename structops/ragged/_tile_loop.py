@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from structops._core.folds import running_sum
+from structops._core.folds import kept, running_sum
 from structops._core.tiles import Tiling, Types
 from structops.ragged._layout import rows
 
@@ -182,6 +182,28 @@ class Place(NamedTuple):
         return jax.lax.dynamic_update_slice(total, new, corner, allow_negative_indices=False)
 
 
+class _Cursor(NamedTuple):
+    """A tile and its segment, as numbers that the loops of all sizes advance by one kernel."""
+
+    turn: Array
+    top: Array
+    left: Array
+    choice: Array  # The number of the segment's size of tile.
+    segment: Array
+    first_row: Array
+    row_stop: Array
+    height: Array
+    width: Array
+    row_slot: Array
+    column_slot: Array
+
+    def place(self, height: int, width: int) -> Place:
+        down = self.top + jax.lax.iota(jnp.int32, height)
+        across = self.left + jax.lax.iota(jnp.int32, width)
+        tile = Tile(down, across, down < self.height, across < self.width)
+        return Place(tile, self.segment, self.row_slot + self.top, self.column_slot + self.left)
+
+
 def _run(loop: SegmentTiling, heights: Array, widths: Array, *args: Array) -> list[Array]:
     """Carry out `loop`, on segments whose matrices have these numbers of rows and columns."""
     totals = [jnp.full(x.shape, _start(loop.merge, x.dtype), x.dtype) for x in loop.results]
@@ -189,45 +211,58 @@ def _run(loop: SegmentTiling, heights: Array, widths: Array, *args: Array) -> li
         return totals
 
     inputs = [(loop.with_room(x, by), by) for x, by in zip(args, loop.inputs[2:], strict=True)]
-    tops, lefts = (running_sum(n) - n for n in (heights, widths))
+    shapes = [(min(size, loop.tallest), size) for size in loop.sizes]
     first_rows, row_stops = loop.band.rows(heights, widths)
-    choice = _choose_sizes(row_stops - first_rows, widths, loop)
-    order = jnp.argsort(choice).astype(jnp.int32)
+    choice = _choose_sizes(row_stops - first_rows, widths, loop).astype(jnp.int32)
+    facts = [choice, jax.lax.iota(jnp.int32, len(choice)), first_rows, row_stops, heights, widths]
+    table = jnp.stack([*facts, *(running_sum(n) - n for n in (heights, widths))], axis=1)
+    last = np.eye(1, table.shape[1], dtype=np.int32) * len(shapes)  # No loop takes this segment.
+    table = jnp.vstack([table[jnp.argsort(choice)], last])
+
+    def cursor(turn: Any, top: Any, left: Any) -> Int[Array, " numbers"]:
+        """A `top` or a `left` of 0 moves on to where the band starts."""
+        row = jax.lax.dynamic_index_in_dim(
+            table, turn, keepdims=False, allow_negative_indices=False
+        )
+        at = _Cursor(turn, top, left, *jnp.unstack(row))
+        top = jnp.maximum(top, at.first_row)
+        left = jnp.maximum(left, loop.band.columns(top, top, at.height, at.width)[0])
+        return kept(jnp.concatenate([jnp.stack([turn, top, left]), row]))
+
+    @jax.jit
+    def advance(numbers: Array) -> Array:
+        at = _Cursor(*jnp.unstack(numbers))
+        height, width = jnp.unstack(jnp.asarray(shapes, jnp.int32).at[at.choice].get(mode="clip"))
+        below = jnp.minimum(at.top + height, at.row_stop)
+        row_done = at.left + width >= loop.band.columns(at.top, below - 1, at.height, at.width)[1]
+        done = row_done & (below >= at.row_stop)
+        top = jnp.where(done, 0, jnp.where(row_done, below, at.top))
+        return cursor(at.turn + done, top, jnp.where(row_done, 0, at.left + width))
 
     # Each step reads the windows of the next. XLA would fuse a read into the arithmetic of the
     # same step, which its CPU compiler then does not vectorise.
-    # A `top` or a `left` of 0 moves on to where the band starts.
-    def fetch(size: int, turn: Array, top: Any, left: Any) -> tuple[Array, Place, list]:
-        i = order.at[turn].get(mode="clip")
-        top = jnp.maximum(top, first_rows[i])
-        left = jnp.maximum(left, loop.band.columns(top, top, heights[i], widths[i])[0])
-        down = top + jnp.arange(min(size, loop.tallest), dtype=jnp.int32)
-        across = left + jnp.arange(size, dtype=jnp.int32)
-        tile = Tile(down, across, down < heights[i], across < widths[i])
-        at = Place(tile, i, tops[i] + top, lefts[i] + left)
-        return turn, at, [None if by is By.NOTHING else at.read(x, by) for x, by in inputs]
+    def fetch(shape: tuple[int, int], numbers: Array) -> tuple[Array, list]:
+        at = _Cursor(*jnp.unstack(numbers)).place(*shape)
+        return numbers, [None if by is By.NOTHING else at.read(x, by) for x, by in inputs]
 
-    def visit(size: int, state: tuple) -> tuple:
-        turn, at, windows, totals = state
+    def visit(shape: tuple[int, int], state: tuple) -> tuple:
+        numbers, windows, totals = state
+        at = _Cursor(*jnp.unstack(numbers)).place(*shape)
         shown = [x if w is None else w for x, w in zip(args, windows, strict=True)]
         sides = (at.tile.rows, at.tile.row_mask), (at.tile.columns, at.tile.column_mask)
         olds = list(map(at.so_far, totals, loop.outputs))
         news = loop.merge.combine(olds, loop.function(*sides, *shown))
-        totals = list(map(at.write, totals, olds, news, loop.outputs))
-        i, top, left = at.segment, at.tile.rows[0], at.tile.columns[0]
-        below = jnp.minimum(top + len(at.tile.rows), row_stops[i])
-        row_done = left + size >= loop.band.columns(top, below - 1, heights[i], widths[i])[1]
-        done = row_done & (below >= row_stops[i])
-        top = jnp.where(done, 0, jnp.where(row_done, below, top))
-        return *fetch(size, turn + done, top, jnp.where(row_done, 0, left + size)), totals
+        return *fetch(shape, advance(numbers)), list(
+            map(at.write, totals, olds, news, loop.outputs)
+        )
 
-    turn, totals = jnp.int32(0), list(map(loop.with_room, totals, loop.outputs))
-    for index, size in enumerate(loop.sizes):
-        end = jnp.sum(choice <= index, dtype=jnp.int32)
-        turn, _, _, totals = jax.lax.while_loop(
-            functools.partial(lambda end, state: state[0] < end, end),
-            functools.partial(visit, size),
-            (*fetch(size, turn, 0, 0), totals),
+    numbers = cursor(*np.zeros(3, np.int32))
+    totals = list(map(loop.with_room, totals, loop.outputs))
+    for index, shape in enumerate(shapes):
+        numbers, _, totals = jax.lax.while_loop(
+            functools.partial(lambda i, state: _Cursor(*jnp.unstack(state[0])).choice == i, index),
+            functools.partial(visit, shape),
+            (*fetch(shape, numbers), totals),
         )
     return loop.without_room(totals)
 

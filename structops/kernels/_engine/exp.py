@@ -28,6 +28,9 @@ _COEFFICIENTS = (
     1,
 )
 
+# Fewer entries than this are stored, or XLA would compile the polynomial for each reader.
+_FEW = 2**16
+
 _exp_p = Primitive("kernel_exp")
 
 
@@ -89,6 +92,7 @@ def _split(power: Array, height: Array | float = 1) -> tuple[Array, Array]:
 
 
 def _by_polynomial(x: Array, reused: bool) -> Array:
+    reused |= not any(map(jax.export.is_symbolic_dim, x.shape)) and x.size < _FEW
     power = x * math.log2(math.e)
     value, whole = _split(lax.select(power > 128, lax.full_like(power, 128), power))
     if reused:  # XLA repeats cheap arithmetic for each of its users, but never a division.

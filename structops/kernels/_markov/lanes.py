@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from structops._core.folds import any_true, running_sum
+from structops._core.folds import any_true, kept, running_sum
 
 _MOST_LANES = 504  # More would leave the cache. A power of two would crowd a few of its sets.
 
@@ -126,11 +126,6 @@ def dot(a: Small, b: Small) -> Small:
     """The product in each lane, written out so that it is one loop over lanes."""
     terms = (a[:, j : j + 1] * b[j : j + 1] for j in range(len(b)))
     return functools.reduce(jnp.add, terms)
-
-
-def kept(a: Small) -> Small:
-    """`a`, computed once. XLA would compute it anew for each reader, unless it is a quotient."""
-    return a / jax.lax.optimization_barrier(jnp.ones((), a.dtype))
 
 
 class Blocks(NamedTuple):

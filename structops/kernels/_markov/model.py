@@ -24,7 +24,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from structops.kernels._markov.lanes import Blocks, Small, identity, kept
+from structops._core.folds import kept
+from structops.kernels._markov.lanes import Blocks, Small, identity
 from structops.kernels._markov.protocol import Kind, eliminated
 from structops.kernels._markov.terms import Term, state_size, time_of
 

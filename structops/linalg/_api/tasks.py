@@ -14,6 +14,7 @@ from jaxtyping import Array
 
 from structops._core.arrays import result_dtype
 from structops._core.derivatives import constant
+from structops._core.folds import kept
 from structops._core.unchecked import unchecked
 from structops.linalg._protocol.factor import Factor
 from structops.linalg._protocol.report import Report, Status, first_failure, nan_if_failed
@@ -143,6 +144,8 @@ def _settle(
     overflow = functools.reduce(jnp.logical_or, map(is_broken, jax.tree.leaves(result)))
     report = constant(report.unless(overflow, Status.OVERFLOW)).filled()
     report = report._replace(
-        residual=report.residual.astype(dtype), stderr=report.stderr.astype(dtype)
+        status=kept(report.status),
+        residual=report.residual.astype(dtype),
+        stderr=report.stderr.astype(dtype),
     )
     return jax.tree.map(lambda x: nan_if_failed(x, report.status, slots), result), report

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from structops._core.folds import any_true
+from structops._core.folds import any_true, kept
 from structops.kernels._markov.lanes import (
     Packed,
     Small,
@@ -20,7 +20,6 @@ from structops.kernels._markov.lanes import (
     dot,
     flip,
     identity,
-    kept,
     unless,
 )
 from structops.kernels._markov.model import Model

@@ -110,7 +110,20 @@ def cholesky_solve(factor: Float[Array, "n n"], b: Float[Array, "n k"]) -> Float
 
 def lu(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Int[Array, " n"]]:
     """Both triangles in one array, and the order of rows: `a[order] = L @ U`."""
-    return _safe(lambda a: tuple(lax.linalg.lu(a))[::2], groups=True)(a)
+    factors, swaps = _safe(lambda a: tuple(lax.linalg.lu(a))[:2], groups=True)(a)
+    usual = lambda swaps: lax.linalg.lu_pivots_to_permutation(swaps, len(swaps))
+    return factors, lax.platform_dependent(swaps, cpu=_order, default=usual)
+
+
+def _order(swaps: Int[Array, " n"]) -> Int[Array, " n"]:
+    """Each row, followed back through LAPACK's swaps. JAX's loop scatters, which is much slower."""
+
+    def undo(rows: Array, swap: tuple[Array, Array]) -> tuple[Array, None]:
+        i, j = swap
+        return jnp.where(rows == i, j, jnp.where(rows == j, i, rows)), None
+
+    index = jnp.zeros_like(swaps) + lax.iota(swaps.dtype, len(swaps))
+    return lax.scan(undo, index, (index, swaps), reverse=True)[0]
 
 
 def lu_solve(

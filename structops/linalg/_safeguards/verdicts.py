@@ -12,6 +12,8 @@ from structops.kernels._engine.matrix import is_symmetric
 from structops.linalg._numerics.norms import non_finite, rounding_level
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.operators._base import Operator
+from structops.operators._composites.scaled import Scaled, is_diagonal
+from structops.operators._composites.sum import Sum
 from structops.operators._indexing.selection import Positions
 from structops.operators._matrices.dense import Dense
 from structops.operators._matrices.kernel import Kernel
@@ -95,6 +97,13 @@ def is_only_declared(op: Operator) -> bool:
         return not is_symmetric(op.k)
     parts = filter(is_operator, getattr(op, "_parts", []))
     return isinstance(op, Dense) or any(map(is_only_declared, parts))
+
+
+def is_mirrored(op: Operator) -> bool:
+    """Whether `op` is made of kernels and diagonals, whose symmetry needs no test."""
+    if isinstance(op, Sum | Scaled):
+        return all(map(is_mirrored, op.terms if isinstance(op, Sum) else [op.op]))
+    return is_diagonal(op) or (type(op) is Kernel and op.y is None and is_symmetric(op.k))
 
 
 def entries_differ(op: Operator, rows: Positions, columns: Positions) -> Bool[Array, ""]:

@@ -23,7 +23,13 @@ from structops.linalg._protocol.solvers import Cholesky, Direct
 from structops.linalg._safeguards.check import Residual, Rounding, check
 from structops.linalg._safeguards.derivatives import forms
 from structops.linalg._safeguards.guarded import Guarded
-from structops.linalg._safeguards.verdicts import definiteness, error_bar, logdet_rounding, verdicts
+from structops.linalg._safeguards.verdicts import (
+    definiteness,
+    error_bar,
+    is_mirrored,
+    logdet_rounding,
+    verdicts,
+)
 from structops.operators._base import Operator
 from structops.operators._matrices.dense import Dense
 
@@ -94,13 +100,18 @@ class CholeskyFactor(_Decomposition):
     lower: Float[Array, "n n"]
     cause: ClassVar[Status] = Status.NOT_POSITIVE
 
-    def __init__(self, a: Float[Array, "n n"], declared_symmetric: bool) -> None:
+    def __init__(
+        self, a: Float[Array, "n n"], declared_symmetric: bool, mirrored: bool = False
+    ) -> None:
+        """If `a` is `mirrored`, it is symmetric by construction."""
         self.size, self.op = len(a), Dense(a)
         a = constant(a)
-        self.lower = lapack.cholesky(a)
+        self.lower = lapack.cholesky(a, symmetric=mirrored)
         self.value = self._value()
 
-        not_finite, not_symmetric = flaws(a, declared_symmetric)
+        not_finite, not_symmetric = (
+            (non_finite(a), False) if mirrored else flaws(a, declared_symmetric)
+        )
         self.verdict = first_failure(
             (not_finite, Status.NON_FINITE),
             (not_symmetric, Status.NOT_SYMMETRIC),
@@ -251,5 +262,5 @@ def dense_factor(op: Operator, solver: Direct, dtype: np.dtype, chained: bool) -
     """`op` by `solver`. See `Plan` for what it is to be `chained`."""
     a = op._dense().astype(dtype)
     if isinstance(solver, Cholesky):
-        return CholeskyFactor(a, op.is_symmetric)
+        return CholeskyFactor(a, op.is_symmetric, is_mirrored(op))
     return LUFactor(a, whole=not chained)

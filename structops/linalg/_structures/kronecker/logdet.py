@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from structops._core.arrays import full_precision
 from structops._core.derivatives import constant, reciprocal
+from structops._core.folds import kept
 from structops.operators._composites.kronecker import along_axes
 
 Term = Sequence[Any]  # For each axis a matrix, a diagonal as a vector, or None for a constant.
@@ -45,7 +46,7 @@ class Basis(NamedTuple):
 @jax.custom_jvp
 def kronecker_logdet(terms: Sequence[Term], diagonal: Array | None, basis: Basis) -> Array:
     """`log|det D|`, with derivatives in `terms` and in each entry of a further `diagonal` term."""
-    spectrum = basis.spectrum
+    spectrum = kept(basis.spectrum.ravel())  # LLVM would unroll a logarithm along a short axis.
     return jnp.sum(jnp.log(jnp.abs(jnp.where(spectrum == 0, 1, spectrum))))
 
 

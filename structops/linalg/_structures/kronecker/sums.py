@@ -27,7 +27,7 @@ from structops.linalg._protocol.factor import Method, Quadratic
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.linalg._safeguards.check import Rounding, is_unstable
 from structops.linalg._safeguards.guarded import Guarded, backed
-from structops.linalg._safeguards.verdicts import DOUBTFUL, SOLVES_ONLY, error_bar
+from structops.linalg._safeguards.verdicts import DOUBTFUL, SOLVES_ONLY, error_bar, is_mirrored
 from structops.linalg._structures.kronecker.logdet import Basis, kronecker_logdet
 from structops.operators._base import Operator, Symmetry, symmetry, with_symmetry
 from structops.operators._composites.kronecker import Kronecker
@@ -92,14 +92,16 @@ def _solve(basis: Basis, b: Float[Array, "n k"]) -> Float[Array, "n k"]:
     return basis.apply(basis.apply(b, jnp.transpose) * basis.gains.reshape(-1, 1), lambda w: w)
 
 
-def _checks(arrays: Iterable[Array], declared_symmetric: bool) -> list[tuple[Array, Status]]:
+def _checks(
+    terms: Iterable[Scaling], arrays: Iterable[Array], declared_symmetric: bool
+) -> list[Any]:
+    """`arrays` are those of the `terms`, one after another."""
+    mirrored = (known for term in terms for known in (True, *map(is_mirrored, term.factors)))
     checks = []
-    for a in arrays:
-        not_finite, not_symmetric = (
-            flaws(a, declared_symmetric) if a.ndim == 2 else (non_finite(a), False)
-        )
-        checks += [(not_finite, Status.NON_FINITE), (not_symmetric, Status.NOT_SYMMETRIC)]
-    return checks  # type: ignore[return-value]
+    for a, known in zip(arrays, mirrored, strict=True):
+        found = (non_finite(a), False) if known else flaws(a, declared_symmetric)
+        checks += zip(found, (Status.NON_FINITE, Status.NOT_SYMMETRIC), strict=True)
+    return checks
 
 
 def _too_small(spectrum: Array, noise: Any, positive: bool) -> list[tuple[Array, Status]]:
@@ -145,7 +147,7 @@ class ShiftedKroneckerFactor(_Diagonalised):
         bounded = ~any_true(jnp.hstack([scale, shift, *self.values]) < 0)
         resolved = (bounded | (largest(errors) < 1)) & (rough_sum(errors) < _MEAN_ERROR * self.size)
         self.outcome = first_failure(
-            *_checks(arrays, True),
+            *_checks([product], [scale, *arrays], True),
             *_too_small(basis.spectrum, 0, positive),
             (doubt & ~resolved, SOLVES_ONLY),
             (doubt, DOUBTFUL),
@@ -237,7 +239,7 @@ class KroneckerPairFactor(_Diagonalised):
         self.basis = basis = Basis(values, [None, *(p.vectors for p in pencils)])
         self.offset = jnp.stack([p.logdet * (self.size // len(p.first)) for p in pencils]).sum()
 
-        checks = _checks([*arrays[0], *arrays[1]], op.is_symmetric)
+        checks = _checks([first, second], [*arrays[0], *arrays[1]], op.is_symmetric)
         eps = float(jnp.finfo(dtype).eps)
         if diagonal is not None:
             d, guess = constant((diagonal, terms[1]._diagonal()))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from structops._core.derivatives import constant
+from structops._core.errors import any_over_vmap
 from structops._core.folds import largest, rough_sum
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.dense import whitening_pair
@@ -47,15 +48,20 @@ class Capacitance(eqx.Module):
         border: tuple[Array, Array, Array] | None = None,
     ) -> None:
         """`L` is `left * scales`. `M` is `[[C, border[0]], [border[1], border[2]]]`."""
-        rough = LUFactor(c, margin=trusted_growth(c.dtype)).outcome == Status.SINGULAR
+        first = LUFactor(constant(c), margin=trusted_growth(c.dtype))
+        rough = first.outcome == Status.SINGULAR
         eye, zero = jnp.eye(len(c), dtype=c.dtype), jnp.zeros((), c.dtype)
         usual = constant(c), eye, eye, zero, jnp.zeros((), bool)
         found = if_needed(rough, usual, _formed_again, *constant((c, v, left, scales)))
         accurate, self.before, self.after, self.offset, singular = found
-        m = accurate + self.before @ (c - constant(c)) @ self.after
-        if border is not None:
-            m = jnp.block([[m, self.before @ border[0]], [border[1] @ self.after, border[2]]])
-        self.factor = LUFactor(m)
+        anew = lambda: accurate + self.before @ (c - constant(c)) @ self.after
+        m = jax.lax.cond(some := any_over_vmap(rough), anew, lambda: c)
+        if border is None:
+            found = jax.lax.cond(some, lambda: LUFactor(accurate), lambda: first)
+            self.factor = eqx.tree_at(lambda factor: factor.op.a, found, m)
+        else:
+            blocks = [[m, self.before @ border[0]], [border[1] @ self.after, border[2]]]
+            self.factor = LUFactor(jnp.block(blocks))
         self.outcome = jnp.where(singular, int(Status.SINGULAR), self.factor.outcome)
 
     def solve(self, b: Float[Array, "m k"]) -> Float[Array, "m k"]:
