@@ -36,16 +36,34 @@ def _out_of_range(number: Any, dtype: Any) -> bool:
 
 
 def _binary(op: Callable, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: "Elementwise", other: Any) -> "Elementwise":
+    def method(self: Any, other: Any) -> Any:
         return self._combine(op, other, reflected)
 
     return method
 
 
-class Elementwise(Slots):
-    """The operators of a `Ragged`. Results have zeros in their spare slots."""
+class Arithmetic:
+    """Python's binary operators, for a subclass with `_combine(op, other, reflected)`."""
 
     __array_ufunc__ = None
+
+    __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
+    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
+    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
+    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _binary(operator.floordiv, True)
+    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, True)
+    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
+    __and__ = __rand__ = _binary(operator.and_)
+    __or__ = __ror__ = _binary(operator.or_)
+    __xor__ = __rxor__ = _binary(operator.xor)
+    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
+    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
+
+
+class Elementwise(Slots, Arithmetic):
+    """The operators of a `Ragged`. Results have zeros in their spare slots."""
+
     __pandas_priority__ = 5000  # Above a DataFrame's, so that pandas leaves arithmetic to us.
 
     def _combine(self, op: Callable, other: Any, reflected: bool = False) -> Self:
@@ -77,19 +95,6 @@ class Elementwise(Slots):
         if isinstance(other, jax.Array | np.ndarray) and other.ndim:
             other = other[None]
         return self._with(apply(self._filled(1), other))
-
-    __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
-    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
-    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
-    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
-    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _binary(operator.floordiv, True)
-    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, True)
-    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
-    __and__ = __rand__ = _binary(operator.and_)
-    __or__ = __ror__ = _binary(operator.or_)
-    __xor__ = __rxor__ = _binary(operator.xor)
-    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
-    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
 
     def __neg__(self) -> Self:
         return self._with(-self._filled())

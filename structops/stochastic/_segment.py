@@ -16,6 +16,7 @@ from structops._core.meshes import replicated
 from structops._core.narrowing import UNEVEN
 from structops.ragged import Nested, Ragged
 from structops.ragged._checks import cast, is_uneven, where_else
+from structops.ragged._elementwise import Arithmetic
 from structops.ragged._layout import gather, rows
 from structops.stochastic._trace.program import UNNAMED, Axis, Locate
 from structops.stochastic._trace.segments.places import Places
@@ -28,31 +29,8 @@ _REDUCTIONS = {
 _TRANSFORMS = {"softmax", "log_softmax", "cumsum", "shift", "sort"}
 
 
-def _binary(op: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    apply = (lambda a, b: op(b, a)) if reflected else op
-
-    def method(self: "Segment", other: Any) -> Any:
-        if isinstance(other, Segment):
-            return self.map(apply, other)
-        if is_batch(other):
-            raise TypeError(
-                "A segment can't be combined with a whole batch. Give that batch to plate "
-                f"{self._axis.name!r} as another argument, and use the segment that it hands over."
-            )
-        element = self._whole.values.shape[1:]
-        if op is not operator.matmul and np.ndim(other) > len(element):
-            raise ValueError(
-                f"An array operand must broadcast against one element, of shape {element}, got "
-                f"shape {np.shape(other)}. For one value an element, give the plate a Ragged. To "
-                "make each element larger, use the segment's `map`."
-            )
-        return self.map(lambda x: apply(x, other))
-
-    return method
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Segment:
+class Segment(Arithmetic):
     """One segment of a `Ragged`. It has the arithmetic of one, and `map`, `astype` and `positions`.
 
     It holds the whole batch. Work on that is done once, and each member reads its own part.
@@ -141,21 +119,34 @@ class Segment:
         with usual_promotion():
             return where_else(self.length > 0, result, empty, "empty", result.shape)
 
-    __array_ufunc__ = None
+    def _combine(self, op: Callable[..., Any], other: Any, reflected: bool = False) -> Any:
+        apply = (lambda a, b: op(b, a)) if reflected else op
+        if isinstance(other, Segment):
+            return self.map(apply, other)
+        if is_batch(other):
+            raise TypeError(
+                "A segment can't be combined with a whole batch. Give that batch to plate "
+                f"{self._axis.name!r} as another argument, and use the segment that it hands over."
+            )
+        element = self._whole.values.shape[1:]
+        if op is not operator.matmul and np.ndim(other) > len(element):
+            raise ValueError(
+                f"An array operand must broadcast against one element, of shape {element}, got "
+                f"shape {np.shape(other)}. For one value an element, give the plate a Ragged. To "
+                "make each element larger, use the segment's `map`."
+            )
+        return self.map(lambda x: apply(x, other))
+
+    def __matmul__(self, other: Any) -> Any:
+        return self._combine(operator.matmul, other)
+
+    def __eq__(self, other: Any) -> Any:
+        return self._combine(operator.eq, other)
+
+    def __ne__(self, other: Any) -> Any:
+        return self._combine(operator.ne, other)
+
     __hash__ = object.__hash__
-    __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
-    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
-    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
-    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
-    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _binary(operator.floordiv, True)
-    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, True)
-    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
-    __matmul__ = _binary(operator.matmul)
-    __xor__ = __rxor__ = _binary(operator.xor)
-    __and__ = __rand__ = _binary(operator.and_)
-    __or__ = __ror__ = _binary(operator.or_)
-    __lt__, __le__, __eq__ = _binary(operator.lt), _binary(operator.le), _binary(operator.eq)
-    __gt__, __ge__, __ne__ = _binary(operator.gt), _binary(operator.ge), _binary(operator.ne)
 
     def __neg__(self) -> "Segment":
         return self.map(operator.neg)

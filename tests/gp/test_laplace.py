@@ -272,6 +272,12 @@ def test_a_failed_search_is_refused(fn, message):
         so.laplace(fn, np.eye(4))
 
 
+def test_an_indefinite_covariance_is_refused_though_the_noise_would_hide_it():
+    covariance = np.array([[1.0, 1.2], [1.2, 1.0]])
+    with pytest.raises(RuntimeError, match="covariance must be finite, symmetric and positive"):
+        so.laplace(jax.nn.log_sigmoid, covariance)
+
+
 @full
 def test_a_trend_that_separates_the_classes_is_refused():
     x = np.linspace(-1, 1, 10)

@@ -38,6 +38,19 @@ def test_a_random_walk_of_the_second_order_in_float32():
 
 
 @pytest.mark.parametrize("side", [-1, 1])
+def test_a_random_walk_of_the_third_order_is_right_or_refused(side, rng):
+    b, bands = rng.normal(size=6000), [np.ones(6000), -3.0, 3.0, -1.0]
+    d = so.Banded(bands, side * np.arange(4))
+    x, info = so.solve(d.T @ d, b, throw=False, return_info=True)
+    assert not info.converged
+    assert np.isnan(x).all()
+    assert so.logdet(d.T @ d) == 0
+    short = so.Banded([np.ones(100), *bands[1:]], side * np.arange(4))
+    expected = np.linalg.solve(np.asarray(short, np.float64), b[:100])
+    assert_close(so.solve(short, b[:100]), expected, 1e-3)
+
+
+@pytest.mark.parametrize("side", [-1, 1])
 def test_the_variances_of_a_weighted_triangle(side, rng, x64):
     d = so.Banded([rng.uniform(1, 2, 9), rng.normal(size=9)], [0, side])
     w = rng.uniform(1, 2, 9)

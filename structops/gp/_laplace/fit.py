@@ -17,6 +17,7 @@ from structops.gp._laplace.newton import find_mode
 from structops.gp._laplace.precision import Precision, pins_for
 from structops.gp._laplace.priors import Covariance, Prior
 from structops.gp._model import Points, flat
+from structops.linalg import Cholesky, logdet
 from structops.linalg._protocol import Solver, check_options, compiled, read
 from structops.operators import Dense, Kernel, psd
 from structops.operators._algebra import check_square
@@ -29,6 +30,10 @@ from structops.operators._recognition.series import is_long_series
 from structops.ragged._ragged import Ragged
 
 _SMALL = 64  # Every matrix of this size is as good as dense.
+_INDEFINITE = (
+    "covariance must be finite, symmetric and positive semidefinite, but is not. Check its "
+    "entries, or the kernel and its parameters."
+)
 _Matrix = Operator | Float[ArrayLike, "..."]
 
 
@@ -117,11 +122,15 @@ def laplace(
         rows = covariance._square("so.laplace").rows
         mean = _as_mean(mean, rows.capacity, rows)
         mean = mean.astype(result_dtype(covariance._one, mean))
-        prior: Prior = by_covariance(covariance, rows, mean.dtype, solver)
+        prior: Any = by_covariance(covariance, rows, mean.dtype, solver)
     elif precision is None:
         op = _as_psd(covariance, "covariance")
         mean = _broadcast(_as_mean(mean, op.shape[-1]), covariance=op)
         prior = by_covariance(op, None, mean.dtype, solver)
+        if prior.is_dense:  # A step's own factorisation sees the matrix only beside its noise.
+            limit = getattr(solver, "max_bytes", None)
+            failed = _is_indefinite(constant(op), prior.scale, limit)
+            mean = guarded(mean, failed, _INDEFINITE)
     else:
         prior, mean = _by_precision(
             _as_psd(precision, "precision"), design, mean, constraint, solver
@@ -130,6 +139,15 @@ def laplace(
     return Laplace.of(
         prior, as_likelihood(log_likelihood, mean, seen, Points(None, prior.rows).wrap)
     )
+
+
+@compiled
+def _is_indefinite(op: Operator, scale: Float[Array, "*batch 1 1"], limit: int | None) -> Array:
+    """Whether an eigenvalue is further below 0 than rounding explains, for this mean variance."""
+    n, eps = op.shape[-1], float(jnp.finfo(scale.dtype).eps)
+    jitter = jnp.broadcast_to(max(eps**0.5, 30 * n * eps) * scale[..., 0], op.shape[:-1])
+    solver = Cholesky() if limit is None else Cholesky(max_bytes=limit)
+    return ~jnp.isfinite(logdet(op.add_diagonal(jitter), solver=solver, throw=False))
 
 
 def _as_psd(op: Any, name: str) -> Operator:

@@ -24,12 +24,17 @@ def factorise(triangle: Float[Array, "n b+1"]) -> Float[Array, "n b+1"]:
     return jax.lax.scan(step, jnp.zeros((width, width), dtype), triangle)[1]
 
 
+def _divided(row: Float[Array, " k"], pivot: Float[Array, ""]) -> Float[Array, " k"]:
+    """XLA would multiply by the reciprocal, whose rounding is the same in every row and adds up."""
+    return row / jax.lax.optimization_barrier(jnp.broadcast_to(pivot, row.shape))
+
+
 def forward(columns: Float[Array, "n b+1"], b: Float[Array, "n k"]) -> Float[Array, "n k"]:
     """`L⁻¹ b`."""
 
     def step(taken: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         column, given = row
-        x = (given - taken[0]) / column[0]
+        x = _divided(given - taken[0], column[0])
         return jnp.pad((taken + column[:, None] * x)[1:], [(0, 1), (0, 0)]), x
 
     start = jnp.zeros_like(b, shape=(columns.shape[1], b.shape[1]))
@@ -41,7 +46,7 @@ def backward(columns: Float[Array, "n b+1"], b: Float[Array, "n k"]) -> Float[Ar
 
     def step(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         column, given = row
-        x = (given - jnp.sum(column[1:, None] * later, axis=0)) / column[0]
+        x = _divided(given - jnp.sum(column[1:, None] * later, axis=0), column[0])
         return jnp.concatenate([x[None], later])[:-1], x
 
     start = jnp.zeros_like(b, shape=(columns.shape[1] - 1, b.shape[1]))

@@ -210,8 +210,8 @@ def check_options(key: Any, solver: Any, model: str | None = None) -> None:
         )
     if solver is not None and not isinstance(solver, Solver):
         raise TypeError(
-            f"solver must be so.Cholesky(), so.LU(), so.CG(), so.GMRES() or None, but got "
-            f"{solver!r}."
+            "solver must be so.Cholesky(), so.LU(), so.CG(), so.GMRES(), so.SparseCholesky(op) or "
+            f"None, but got {solver!r}."
         )
     if key is not None:
         dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)

@@ -9,7 +9,13 @@ from jaxtyping import Array, Float, Int
 
 from structops._core.derivatives import constant
 from structops.linalg._numerics import band
-from structops.linalg._numerics.norms import non_finite, probe, rounding_level
+from structops.linalg._numerics.norms import (
+    Tolerance,
+    non_finite,
+    probe,
+    relative_norm,
+    rounding_level,
+)
 from structops.linalg._protocol.factor import Factor, Found, Method, Quadratic
 from structops.linalg._protocol.plan import DENSE_ROWS, Made, Plan, Rule
 from structops.linalg._protocol.report import Report, Status, first_failure
@@ -157,6 +163,19 @@ class BandTriangleFactor(Guarded):
 
     def _rounding(self) -> Rounding:
         return Rounding(self.outcome)
+
+    def _attempt(self, b: Float[Array, "n k"], transposed: bool) -> Found:
+        """From three diagonals on, rounding may grow like a power of n, and no residual shows it.
+
+        So the first and the last column are solved again at another scale, which rounds otherwise.
+        """
+        if max(reach(self.op)) < 2 or b.shape[1] == 0:
+            return super()._attempt(b, transposed)
+        ends = lambda a: jnp.hstack([a[:, :1], a[:, -1:]])
+        x, report = super()._attempt(jnp.hstack([b, 0.75 * ends(b)]), transposed)
+        x, again = x[:, :-2], x[:, -2:] / 0.75
+        lost = relative_norm(again - ends(x), ends(x)) > Tolerance.of(None, b.dtype).limit
+        return x, report.unless(lost.any(), Status.SINGULAR)
 
     def logdet(self) -> tuple[Float[Array, ""], Report]:
         return triangle_logdet(self.columns[:, 0], self.outcome)

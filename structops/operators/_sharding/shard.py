@@ -16,7 +16,8 @@ def shard(op: Any, mesh: Mesh) -> Operator:
     A kernel's rows are spread, wherever it is nested, and so are the like members of a batch or
     a block-diagonal. Sizes need not divide. Anything else is computed on every device. The type
     and the leaves stay as they are, what is built from the result is sharded too, and the arrays
-    that come out are whole on every device.
+    that come out are whole on every device. A sharded kernel computes every tile, and has no
+    Kalman filter, so leave a time series as it is.
 
     Args:
         op: Any operator, or a batch.
