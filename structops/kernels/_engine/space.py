@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from structops._core.errors import any_over_vmap
+from structops._core.meshes import varying_axes, varying_over
 from structops.kernels._base import Combination, Formula, Product
 from structops.kernels._stationary import Radial
 
@@ -47,7 +48,8 @@ def reach(k: Any, floor: float, like: Float[Array, " d"]) -> Float[Array, " d"]:
 def together(points: Float[Array, "n d"], unit: Float[Array, " d"]) -> Int[Array, " n"]:
     """The points' order along a Hilbert curve; or as they are, if all lie within `unit`."""
     scaled = (points - points.min(axis=0)) / unit
-    extent, given = scaled.max(), jnp.arange(len(points), dtype=jnp.int32)
+    extent = scaled.max()
+    given = varying_over(jnp.arange(len(points), dtype=jnp.int32), varying_axes(scaled))
 
     def ordered() -> Array:
         bits = min(30 // points.shape[1], 24)

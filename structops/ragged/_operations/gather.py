@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Int
 
 from structops._core.arrays import full_precision
 from structops._core.errors import any_over_vmap
+from structops._core.meshes import varying_axes, varying_over
 from structops.ragged._checks import check, clipped, operation, spoil, to_jax, where_else
 from structops.ragged._layout import gather, lookup, rows
 from structops.ragged._ragged import Ragged, expect_ragged
@@ -99,8 +100,8 @@ def _gathered(values: Array, slots: Int[Array, "..."]) -> Array:
 @full_precision
 def _gathered_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """The transpose adds to zeros. Outside a branch, XLA allocates every layer's at the start."""
-    (values, slots), change = primals, tangents[0]
-    real = slots < len(values)
+    values, slots = primals
+    change, real = varying_over(tangents[0], varying_axes(slots)), slots < len(values)
     read = lambda: change.at[slots].get(mode="clip", wrap_negative_indices=False)
     zeros = lambda: jnp.zeros_like(change, shape=slots.shape + change.shape[1:])
     moved = jax.lax.cond(any_over_vmap(real), read, zeros)
