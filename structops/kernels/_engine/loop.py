@@ -230,6 +230,8 @@ def _loop(
     def add(total: Array, share: Array, axes: Axes, at: Any) -> Array:
         if triangle:
             share = jnp.where(at[0] == at[1], share / 2, share)
+        if not total.ndim:  # On an Explicit mesh, JAX refuses to update a slice of a scalar.
+            return total + share
         corner: list[Any] = [jnp.int32(0)] * total.ndim
         for side, axis in cuts(axes):
             corner[axis] = start(side, at)

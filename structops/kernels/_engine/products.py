@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact
 
 from structops._core.arrays import promoted
+from structops._core.meshes import has_mapped_axis, is_explicit
 from structops._core.tiles import Bound
 from structops.kernels._engine import prepare as _prepare
 from structops.kernels._engine import space
@@ -105,7 +106,11 @@ def matmul(
 def _may_skip(k: Any, x: Any, y: Any) -> bool:
     if not space.decays(k) or jax.export.is_symbolic_dim(len(y)):
         return False
-    return len(x) * len(y) >= _MIN_SORTED and 0 < math.prod(x.shape[1:]) <= space.MAX_FEATURES
+    if len(x) * len(y) < _MIN_SORTED or not 0 < math.prod(x.shape[1:]) <= space.MAX_FEATURES:
+        return False
+    # JAX can't type a gather by each member's own order, if the batch is cut along Explicit axes.
+    meshes = {jax.typeof(a).sharding.mesh for a in jax.tree.leaves((k, x, y)) if is_explicit(a)}
+    return not any(map(has_mapped_axis, meshes))
 
 
 @jax.jit
