@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from structops._core.derivatives import clipped_sqrt
 from structops._core.errors import guarded
+from structops._core.meshes import varying_axes, varying_over
 from structops.gp._model import Model, Points
 from structops.kernels import _points
 from structops.linalg import cholesky, factorize, solve, sqrt
@@ -45,7 +46,8 @@ def by_cholesky(op: Operator, white: Float[Array, "n count"]) -> Float[Array, "n
     fit = np.polynomial.Chebyshev.interpolate(slope, 6, [0, 1.5])
     terms = fit.convert(kind=np.polynomial.Polynomial).coef[::-1].astype(a.dtype)
     step = lambda x, term: (shift * solve(lower, solve(lower.T, x + term * white)), None)
-    rest, _ = jax.lax.scan(step, jnp.zeros_like(white), terms[:-1])
+    start = varying_over(jnp.zeros_like(white), varying_axes(a))
+    rest, _ = jax.lax.scan(step, start, terms[:-1])
     change = shift * solve(lower.T, rest + terms[-1] * white)  # L M is δ L⁻ᵀ.
     return jnp.where(own[:, None] == 0, 0, units) * (lower._matmul(white) + change)
 

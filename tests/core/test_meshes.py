@@ -7,6 +7,8 @@ import pytest
 
 import structops as so
 from structops import ragged
+from structops.gp._draws import by_cholesky
+from structops.kernels._engine import loop, products
 from tests.devices import process_with
 
 _rng = np.random.default_rng(0)
@@ -176,3 +178,47 @@ def _layout_and_failure():
 @pytest.mark.full
 def test_a_batch_stays_divided_and_a_failure_on_one_device_raises(worker):
     worker.submit(_layout_and_failure).result()
+
+
+def _skipping_product(w, x, y, index):
+    return jnp.sum((rbf(w, x) @ y) ** 2)
+
+
+def _taking(w, x, y, index):
+    return jnp.sum(ragged.take(segments(w * y[:8]), segments(index, [2, 1, 0, 1])).values ** 3)
+
+
+def _drawing(w, x, y, index):
+    return jnp.sum(by_cholesky(rbf(w, x[:8]), y[:8, None]) ** 2)
+
+
+def _members_on_devices(loss, how):
+    """Each device has points and indices of its own, and shares the parameter and the values."""
+    rng, mesh = np.random.default_rng(0), _mesh()
+    x, y = rng.uniform(0, 40, (2, 100)), rng.normal(size=100)
+    index = np.array([[0, 0, 3, 1], [0, 0, 2, 0]])
+    mapped = jax.vmap(lambda w, x, index: loss(w, x, y, index), (None, 0, 0))
+    step = lambda fn: jax.jit(jax.value_and_grad(lambda *args: fn(*args).sum()))
+    expected, rows = step(mapped)(0.3, x, index), jax.P("rows")
+    if how == "shard_map":
+        mapped = jax.shard_map(mapped, in_specs=(jax.P(), rows, rows), out_specs=rows)
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch, jax.set_mesh(mesh):
+        patch.setattr(products, "_MIN_SORTED", 0)
+        patch.setattr(products, "_MIN_TRIANGLE", 0)
+        patch.setattr(loop, "CPU_AREA", 32**2)
+        found = step(mapped)(0.3, *jax.device_put((x, index), rows))
+    jax.clear_caches()
+    np.testing.assert_allclose(found, expected, rtol=1e-9)
+
+
+@pytest.mark.full(optimized=False)
+@pytest.mark.parametrize(
+    ("loss", "how"),
+    [
+        (_skipping_product, "vmap"),
+        *((f, "shard_map") for f in (_skipping_product, _taking, _drawing)),
+    ],
+)
+def test_members_that_share_a_parameter(worker, loss, how):
+    worker.submit(_members_on_devices, loss, how).result()
