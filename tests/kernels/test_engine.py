@@ -10,6 +10,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from structops import kernels
+from structops.kernels._engine.exp import bell
 from structops.kernels._engine.products import dense, flip, matmul, pairs, result_dtype
 from tests.kernels.helpers import assert_close, naive, prepared
 
@@ -197,3 +198,22 @@ def test_types(x64, rng):
     product = matmul(kernels.Linear(), x, x, v)
     assert product.dtype == np.complex128
     assert_close(product, x @ (x.T @ v), 1e-6)
+
+
+@pytest.mark.parametrize("size", [2**10, 2**16])
+def test_bell_and_its_slopes_are_as_accurate_as_their_argument(size):
+    powers, info = np.append(np.linspace(0, 100, size - 2), [1e6, np.nan]), np.finfo(np.float32)
+    slopes = jax.jacfwd(bell, (1, 2))
+    results = jax.jit(lambda *args: (bell(*args), *slopes(*args)))
+    for rate, height in np.float32([(1, 1), (1e-20, 1e30), (1e20, -1e-20), (3, 0)]):
+        x = np.float32(2 * powers / rate)
+        unit = np.exp(-0.5 * np.float64(x) * rate)
+        for found, factor in zip(results(x, rate, height), (height, None, 1), strict=True):
+            if factor is None and rate != 1:  # This slope would leave the range of float32.
+                continue
+            factor = -0.5 * x if factor is None else factor
+            allowed = (2 + powers) * info.eps * unit * abs(factor) + 2 * info.tiny * (
+                1 + abs(factor)
+            )
+            assert (abs(found - factor * unit) <= allowed)[:-1].all()
+            assert np.isnan(found[-1])

@@ -8,6 +8,7 @@ import pytest
 import scipy.linalg
 
 import structops as so
+from structops.linalg._numerics import lapack
 from structops.testing import check_operator
 from tests.operators.zoo import Cumulative, Zoo, assert_close, lift, rbf
 
@@ -220,6 +221,32 @@ def test_woodbury_does_not_cancel_on_its_own_columns(noise, rng):
     inv_quad, x = so.inv_quad_logdet(op, y, throw=False)[0], so.solve(op, y, throw=False)
     for found in (inv_quad, y @ np.asarray(x, float)):
         assert abs(float(found) / expected - 1) < 1e-3 if noise >= 1e-4 else np.isnan(found)
+
+
+def test_woodbury_on_a_batch_of_good_and_nearly_dependent_features(rng):
+    u, y = rng.normal(size=(3, 40, 3)).astype("f"), rng.normal(size=(3, 40)).astype("f")
+    u[1, :, 1] = u[1, :, 0] + 1e-3 * u[1, :, 1]
+    u[1] *= 8
+    loss = lambda u, d, y: sum(so.inv_quad_logdet(so.LowRank(u).add_diagonal(d), y))
+    d = np.full_like(y, 0.5)
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(loss, (0, 1, 2))))(u, d, y)
+    for i, wide in enumerate(np.float64(u)):
+        inverse = np.linalg.inv(wide @ wide.T + np.diag(d[i]))
+        x = inverse @ y[i]
+        slope = inverse - np.outer(x, x)
+        assert_close(values[i], y[i] @ x - np.linalg.slogdet(inverse)[1], 2e-4)
+        for found, expected in zip(slopes, (2 * slope @ wide, np.diag(slope), 2 * x), strict=True):
+            assert_close(found[i], expected, 2e-3)
+
+
+@pytest.mark.parametrize("n", [1, 2, 17])
+def test_the_order_of_pivoted_rows_is_scipy_s(n, rng):
+    matrices = rng.normal(size=(6, n, n))
+    orders = jax.jit(jax.vmap(lapack._order))(
+        np.array([scipy.linalg.lu_factor(a)[1] for a in matrices])
+    )
+    for a, order in zip(matrices, np.asarray(orders), strict=True):
+        np.testing.assert_array_equal(order, np.argsort(scipy.linalg.lu(a, p_indices=True)[0]))
 
 
 @pytest.mark.full(optimized=False)

@@ -91,6 +91,32 @@ def test_a_hub_is_summed_accurately(dtype, n):
     np.testing.assert_allclose(float(mean.values[0]), float(dtype(0.1)), rtol=2e-4)
 
 
+@pytest.mark.full
+def test_a_network_s_gradient_needs_little_more_memory_than_by_hand(rng):
+    sizes = rng.integers(10, 60, 64)
+    nodes = Ragged.from_list([np.zeros((n, 64), np.float32) for n in sizes])
+    ends = [Ragged.from_list([rng.integers(0, n, 4 * n) for n in sizes]) for _ in range(2)]
+    weights = [tuple(np.zeros((2, 64, 64), np.float32))] * 3
+
+    def ours(weights, nodes, senders, receivers):
+        for own, message in weights:
+            sent = ragged.take(nodes @ message, senders)
+            nodes = (nodes @ own + ragged.scatter(sent, receivers, nodes)).map(jnp.tanh)
+        return jnp.sum(nodes.values**2)
+
+    def by_hand(weights, x, senders, receivers):
+        for own, message in weights:
+            x = jnp.tanh(x @ own + jax.ops.segment_sum((x @ message)[senders], receivers, len(x)))
+        return jnp.sum(x**2)
+
+    def scratch(loss, *args):
+        program = jax.jit(jax.value_and_grad(loss)).lower(weights, *args).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    flat = [r.values + nodes.offsets[r.segment_ids] for r in ends]
+    assert scratch(ours, nodes, *ends) < 1.25 * scratch(by_hand, nodes.values, *flat)
+
+
 def test_bad_arguments():
     r, i = Ragged.from_list([[1.0, 2.0], [3.0]]), Ragged.from_list([[0, 1], [0]])
     for call, message in [
