@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from structops._core.closure import Hoisted
+from structops._core.tracing.closure import Hoisted
 
 _INLINE = 8  # An array with more entries is shown in a line by its type alone.
 _WIDTH = 88

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from structops._core.arrays import is_traced
-from structops._core.captured import with_captured
-from structops._core.closure import Hoisted
+from structops._core.tracing.captured import with_captured
+from structops._core.tracing.closure import Hoisted
 from structops._storage import parts
 from structops._storage.parts import Path
 from structops.operators import LowRank, Operator, _simplify

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from structops._core.arrays import usual_promotion
-from structops._core.closure import Hoisted
-from structops._core.jaxprs import equations_within
+from structops._core.tracing.closure import Hoisted
+from structops._core.tracing.jaxprs import equations_within
 from structops._storage import parts
 from structops._storage.internals import MatrixFunction, Model
 from structops._storage.leaves import is_key

@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float
 
 from structops._core import errors
 from structops._core.arrays import as_float, as_size, broadcast_batches, check_fixed, on_host
-from structops._core.closure import Hoisted, hoist
 from structops._core.meshes import on_any_mesh
 from structops._core.tiles import plain_type
+from structops._core.tracing.closure import Hoisted, hoist
 from structops.gp._model import Model, Points, as_given, over_batches
 from structops.kernels._input.admit import Frame, admit, admit_more
 from structops.kernels._points import as_points, spread

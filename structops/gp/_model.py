@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Float
 
 from structops._core import printing
 from structops._core.arrays import result_dtype
-from structops._core.closure import Hoisted
 from structops._core.errors import guarded
+from structops._core.tracing.closure import Hoisted
 from structops.gp._masked import Masked
 from structops.kernels._input.admit import Frame
 from structops.kernels._points import count

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from structops._core.arrays import full_precision, promoted
-from structops._core.closure import Hoisted, hoist
 from structops._core.flax import unboxed
+from structops._core.tracing.closure import Hoisted, hoist
 from structops.kernels._base import hyperparameter
 from structops.kernels._markov.protocol import Kind, Markov, eliminated
 

@@ -12,8 +12,8 @@ from jaxtyping import Array, Int
 
 from structops._core.arrays import as_size, is_traced
 from structops._core.folds import any_true, running_sum
-from structops._core.jaxprs import equations_within
 from structops._core.meshes import varying_axes, varying_over
+from structops._core.tracing.jaxprs import equations_within
 from structops.ragged._checks import cast, check, integers, is_key
 from structops.ragged._packing import bound
 

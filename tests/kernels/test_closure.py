@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from structops._core.closure import hoist
+from structops._core.tracing.closure import hoist
 
 VECTOR = jax.ShapeDtypeStruct((3,), jnp.float32)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import structops as so
-from structops._core.jaxprs import equations_within
+from structops._core.tracing.jaxprs import equations_within
 from tests.kernels.helpers import assert_close, naive
 
 

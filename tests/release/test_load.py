@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import structops as so
-from structops._core.closure import Hoisted
+from structops._core.tracing.closure import Hoisted
 from tests.release import cases
 from tests.release.cases import OTHER, Values
 from tests.release.helpers import arrays_of, assert_matches, filled, released, saved, traced

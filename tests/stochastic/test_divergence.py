@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import structops as so
 from structops import stochastic as st
-from structops._core.jaxprs import equations_within
+from structops._core.tracing.jaxprs import equations_within
 from tests.stochastic.helpers import THETA, derivatives, differences, jit
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

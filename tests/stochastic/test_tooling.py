@@ -11,7 +11,7 @@ import pytest
 
 import structops as so
 from structops import stochastic as st
-from structops._core.jaxprs import equations_within
+from structops._core.tracing.jaxprs import equations_within
 from structops.stochastic._trace import named, surrogate
 from tests.stochastic.helpers import KEY, check, estimates, jit
 

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from structops._core.closure import Hoisted
+from structops._core.tracing.closure import Hoisted
 from structops._storage import forms, frames, parts
 from structops._storage.internals import Inverse, Root
 from structops._storage.leaves import describe, fits, is_stored

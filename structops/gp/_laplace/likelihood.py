@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from structops._core.closure import Hoisted, hoist
 from structops._core.derivatives import constant
+from structops._core.tracing.closure import Hoisted, hoist
 from structops.ragged._ragged import Ragged
 
 Column = Float[Array, "*batch n 1"]

@@ -15,9 +15,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal
 from jaxtyping import Array, Float
 
-from structops._core.closure import Program
-from structops._core.jaxprs import read, run_equations
 from structops._core.tiles import jvp_in, plain_type
+from structops._core.tracing.closure import Program
+from structops._core.tracing.jaxprs import read, run_equations
 from structops.kernels._engine.distance import squared_distances
 from structops.kernels._engine.exp import in_one_piece
 from structops.kernels._engine.roots import (

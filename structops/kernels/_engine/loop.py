@@ -14,8 +14,8 @@ from jax.export import is_symbolic_dim
 from jaxtyping import Array
 
 from structops._core.folds import any_true
-from structops._core.jaxprs import equations_within
 from structops._core.tiles import Tiling, Types, pick
+from structops._core.tracing.jaxprs import equations_within
 from structops.kernels._engine.matvec import with_quick_matvecs
 
 # Entries in a tile. On a CPU it stays in cache; an accelerator needs more work for each launch.

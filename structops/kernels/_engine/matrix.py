@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from structops._core.closure import Hoisted
 from structops._core.tiles import Bound, sealed, tiled
+from structops._core.tracing.closure import Hoisted
 from structops.kernels._base import Combination, Constant, On
 from structops.kernels._choice import choose
 from structops.kernels._engine import function as _function

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from structops._core.jaxprs import bind, live_equations
-from structops._core.nested import run_changed
+from structops._core.tracing.jaxprs import bind, live_equations
+from structops._core.tracing.nested import run_changed
 from structops.kernels._engine.exp import in_one_piece
 
 _FUSES = jax.__version_info__ < (0, 11)

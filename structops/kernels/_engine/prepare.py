@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array
 
 from structops._core.arrays import promoted
-from structops._core.closure import Hoisted, hoist
 from structops._core.tiles import plain_type
+from structops._core.tracing.closure import Hoisted, hoist
 from structops.kernels._base import Combination, is_formula
 
 

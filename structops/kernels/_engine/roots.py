@@ -23,9 +23,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Literal, jaxprs_in_params
 from jaxtyping import Array
 
-from structops._core import nested
-from structops._core.closure import Program
-from structops._core.jaxprs import bind, equations_within
+from structops._core.tracing import nested
+from structops._core.tracing.closure import Program
+from structops._core.tracing.jaxprs import bind, equations_within
 from structops.kernels._engine.unroll import has_roots, run_unrolled, safe_sqrt
 
 _KINK = 1e-3  # A slope at 0 counts as a kink above this, in the units that the curvature sets.

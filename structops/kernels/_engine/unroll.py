@@ -17,8 +17,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array
 
-from structops._core import nested
-from structops._core.jaxprs import bind, equations_within, read, run_equations
+from structops._core.tracing import nested
+from structops._core.tracing.jaxprs import bind, equations_within, read, run_equations
 from structops.kernels._engine.exp import exp
 
 _MAX_ELEMENTS = 64

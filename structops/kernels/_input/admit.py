@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from structops._core.arrays import is_traced, promoted
-from structops._core.closure import Hoisted
 from structops._core.errors import spoiled
 from structops._core.narrowing import check_narrowing
+from structops._core.tracing.closure import Hoisted
 from structops.kernels._base import Constant, factors_of
 from structops.kernels._engine import products
 from structops.kernels._engine.prepare import Flipped

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from structops._core import nested
 from structops._core.arrays import is_traced
-from structops._core.closure import Hoisted
+from structops._core.tracing import nested
+from structops._core.tracing.closure import Hoisted
 
 Range = tuple[int, int]
 

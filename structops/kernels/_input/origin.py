@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend.core import Literal
 
 from structops._core.arrays import is_traced
-from structops._core.closure import Hoisted, Program
 from structops._core.narrowing import LARGE, NOISE, extremes
+from structops._core.tracing.closure import Hoisted, Program
 from structops.kernels._base import opened
 from structops.kernels._choice import numbered, read_by
 

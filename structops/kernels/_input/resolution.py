@@ -16,9 +16,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from structops._core.arrays import is_traced, own_settings
-from structops._core.closure import Hoisted
 from structops._core.errors import check
 from structops._core.narrowing import LARGE, NOISE, X64, extremes
+from structops._core.tracing.closure import Hoisted
 from structops.kernels._base import opened
 from structops.kernels._choice import read_by
 from structops.kernels._input.origin import reads

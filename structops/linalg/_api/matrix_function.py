@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from structops._core.arrays import result_dtype
-from structops._core.closure import hoist
 from structops._core.derivatives import constant
+from structops._core.tracing.closure import hoist
 from structops.linalg._api.entry import Square, as_square, finish, unless_failed
 from structops.linalg._api.functions import by_segment
 from structops.linalg._plan import Planner

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jaxtyping import Array
 
-from structops._core.jaxprs import without_side_work
+from structops._core.tracing.jaxprs import without_side_work
 from structops.linalg._api.factorization import Factorization
 from structops.linalg._protocol.factor import Factor
 from structops.linalg._protocol.plan import REGISTERED, Plan, Rule, of_type

@@ -17,8 +17,8 @@ from jaxtyping import Array, Float
 
 from structops._core.arrays import full_precision, result_dtype, stored_bytes
 from structops._core.chunks import by_columns
-from structops._core.closure import Hoisted, hoist
-from structops._core.jaxprs import equations_within
+from structops._core.tracing.closure import Hoisted, hoist
+from structops._core.tracing.jaxprs import equations_within
 from structops.operators._base import Operator, Symmetry, from_fields
 from structops.operators._matrices.function import Function
 from structops.operators._trees import Flat

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from structops._core.arrays import as_dtype, as_size, default_if_none, strong_dtype
-from structops._core.closure import Hoisted, hoist
 from structops._core.errors import spoiled
-from structops._core.linearity import check_linear
+from structops._core.tracing.closure import Hoisted, hoist
+from structops._core.tracing.linearity import check_linear
 from structops.operators._base import Operator
 from structops.operators._structure import Structure
 

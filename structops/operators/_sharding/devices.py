@@ -17,7 +17,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
-from structops._core.jaxprs import equations_within
 from structops._core.meshes import (
     AnyMesh,
     is_explicit,
@@ -26,6 +25,7 @@ from structops._core.meshes import (
     usable,
     with_ties,
 )
+from structops._core.tracing.jaxprs import equations_within
 from structops.operators._base import Operator, from_fields
 from structops.operators._structure import is_operator
 

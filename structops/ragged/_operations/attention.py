@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from structops._core.arrays import as_float, as_size, is_traced, promoted
-from structops._core.closure import Hoisted, hoist
+from structops._core.tracing.closure import Hoisted, hoist
 from structops.ragged._checks import check, known, operation, spoil
 from structops.ragged._ragged import Ragged, expect_ragged
 from structops.ragged._segments import at_least_float32, float_type, longest

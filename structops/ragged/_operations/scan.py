@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
 from structops._core.arrays import is_traced
-from structops._core.closure import hoist
 from structops._core.meshes import on_any_mesh
+from structops._core.tracing.closure import hoist
 from structops.ragged._layout import lookup, rows, unless_empty
 from structops.ragged._ragged import Ragged, expect_ragged
 from structops.ragged._segments import longest

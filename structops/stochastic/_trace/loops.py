@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from structops._core.errors import any_over_vmap
-from structops._core.jaxprs import without_side_work
+from structops._core.tracing.jaxprs import without_side_work
 from structops.stochastic._trace import search
 from structops.stochastic._trace.masking import fill_masked, shield
 from structops.stochastic._trace.named import Named, Stepped, map_named, select

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from structops._core import jaxprs
+from structops._core.tracing import jaxprs
 
 CALLS = {"jit", "pjit", "closed_call", "remat2", "checkpoint"}
 _CONTROL_FLOW = {*CALLS, "cond", "scan", "while"}

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 from jaxtyping import Array, PRNGKeyArray
 
-from structops._core import jaxprs
+from structops._core.tracing import jaxprs
 from structops.stochastic._trace.program import Atom, Body, Call, Kind, Site
 
 

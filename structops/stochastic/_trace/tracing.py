@@ -14,7 +14,7 @@ from jax.extend.core import Primitive, get_opaque_trace_state
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from structops._core.arrays import is_traced
-from structops._core.closure import Program
+from structops._core.tracing.closure import Program
 from structops.stochastic._trace.logits import with_smooth_logits
 from structops.stochastic._trace.masking import with_indices_outside
 from structops.stochastic._trace.named import mesh_of

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from structops._core.arrays import own_settings
 from structops._core.chunks import by_columns
-from structops._core.closure import Hoisted
 from structops._core.derivatives import constant, reciprocal
+from structops._core.tracing.closure import Hoisted
 from structops.linalg._numerics.functions import (
     dense_exponential,
     exponential_product,

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jaxtyping import Array, Int, Shaped
 
-from structops._core import jaxprs
 from structops._core.arrays import promoted
+from structops._core.tracing import jaxprs
 from structops.ragged._layout import gather
 from structops.stochastic._trace.named import Axes, Named, call_mapped
 from structops.stochastic._trace.nested import bind_in_context

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from structops._core.jaxprs import equations_within
+from structops._core.tracing.jaxprs import equations_within
 from structops.stochastic._trace.nested import (
     CALLS,
     NUMPYRO,

@@ -11,12 +11,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 from jaxtyping import Array
 
-from structops._core import nested
 from structops._core.arrays import full_precision, is_traced
-from structops._core.captured import Absent, picklable, with_captured
-from structops._core.jaxprs import equations_within, evaluate, jaxpr_key
 from structops._core.narrowing import check_narrowing, to_numpy
 from structops._core.tiles import Bound, plain_type, sealed
+from structops._core.tracing import nested
+from structops._core.tracing.captured import Absent, picklable, with_captured
+from structops._core.tracing.jaxprs import equations_within, evaluate, jaxpr_key
 
 
 class Source(NamedTuple):

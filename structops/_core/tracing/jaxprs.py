@@ -16,7 +16,7 @@ from structops._core.unchecked import is_unchecked, unchecked, without_checks
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _MAX_RULE_DEPTH = 6
 _MAX_PATTERNS = 64
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:

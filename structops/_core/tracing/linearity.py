@@ -11,11 +11,11 @@ import numpy as np
 from jax.extend.core import Literal
 from jaxtyping import Array, Bool
 
-from structops._core import nested
 from structops._core.arrays import full_precision, is_traced
-from structops._core.closure import Hoisted, Program
 from structops._core.errors import check
-from structops._core.jaxprs import bind
+from structops._core.tracing import nested
+from structops._core.tracing.closure import Hoisted, Program
+from structops._core.tracing.jaxprs import bind
 from structops._core.unchecked import unchecked
 
 _SCALE = 256  # A power of two, so that even an iteration inside the function rounds alike.

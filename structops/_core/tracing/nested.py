@@ -7,7 +7,7 @@ import jax
 from jax import lax
 from jax.extend.core import Literal
 
-from structops._core.jaxprs import bind
+from structops._core.tracing.jaxprs import bind
 
 CHECKPOINTS = ("checkpoint", "remat2")
 _BODIES = {

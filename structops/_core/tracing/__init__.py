@@ -1,0 +1,1 @@
+"""Reading, comparing and changing the programs that JAX traces from functions."""
