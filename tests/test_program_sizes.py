@@ -7,15 +7,15 @@ import jax
 import pytest
 
 OPERATIONS = {
-    "cholesky": 641,
+    "cholesky": 620,
     "cg": 3303,
-    "woodbury": 1166,
+    "woodbury": 1257,
     "kronecker": 1349,
     "series": 1586,
     "trend": 5603,
     "prediction": 20448,
     "ragged": 4859,
-    "logsumexp": 2914,
+    "logsumexp": 2695,
 }
 
 

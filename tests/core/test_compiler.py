@@ -38,6 +38,7 @@ def squared_norms(m, rows):
         return np.asarray(jax.jit(jax.vmap(lambda r: jnp.sum((m @ r) ** 2)))(rows))
 
 
+@pytest.mark.full(optimized=False)
 def test_a_sum_of_squares_for_each_of_many_rows(as_a_user, rng):
     m, rows = normal(rng, 3, 3), normal(rng, 32_769, 3)
     expected = np.sum((np.float64(rows) @ np.float64(m).T) ** 2, axis=1)

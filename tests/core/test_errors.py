@@ -119,6 +119,7 @@ assert "callback" not in jax.jit(times).lower(1.0).as_text()
 """
 
 
+@pytest.mark.full(optimized=False)
 def test_the_message_survives_without_a_cpu_device():
     """As under `JAX_PLATFORMS=cuda`. The CPU stands in for the GPU, and can't be found by name."""
     root = pathlib.Path(so.__file__).parents[1]

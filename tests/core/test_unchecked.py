@@ -257,6 +257,7 @@ def run(script):
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 
 
+@pytest.mark.full(optimized=False)
 def test_a_caught_failure_prints_nothing():
     result = run(CAUGHT)
     assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")

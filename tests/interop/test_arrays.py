@@ -120,6 +120,7 @@ def test_an_array_that_a_library_cast_is_refused():
         from_arrays(build(jnp.arange(2)), arrays | {"w": np.int32([1, 2])})
 
 
+@pytest.mark.full(optimized=False)
 def test_a_dict_of_version_2_loads_without_its_factor():
     """It had no header, and an array for each leaf of a factor."""
     arrays = {name: a for name, a in to_arrays(keyed(1)).items() if not name.startswith("__")}

@@ -118,6 +118,7 @@ def test_a_product_of_rectangular_identities(sizes):
     assert op.is_symmetric
 
 
+@pytest.mark.full(optimized=False)
 def test_a_presumption_that_is_known_to_be_wrong_is_no_tag(quick_compile):
     x, b = np.arange(3.0), np.ones(3, np.float32)
     kernel, eye = so.Kernel(so.kernels.RBF(), x), so.Identity(3)

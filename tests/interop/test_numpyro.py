@@ -11,6 +11,7 @@ import structops as so
 from tests.operators.zoo import Zoo, assert_close, rbf
 
 
+@pytest.mark.full(optimized=False)
 def test_log_prob_broadcasts(rng, x64):
     zoo = Zoo(rng)
     (first, a), (second, b) = zoo.kernel(4), zoo.psd(4)

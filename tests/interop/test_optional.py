@@ -6,6 +6,7 @@ import pytest
 import structops as so
 
 
+@pytest.mark.full(optimized=False)
 def test_importing_structops_imports_no_client():
     clients = "{'scipy.sparse', 'lineax', 'numpyro'}"
     code = f"import sys, structops as so; so.interop.to_scipy; print(*{clients} & set(sys.modules))"

@@ -131,6 +131,7 @@ def test_a_function_that_has_changed_does_not_pickle():
         cloudpickle.dumps(op)
 
 
+@pytest.mark.full(optimized=False)
 def test_no_traced_value_is_kept():
     with jax.checking_leaks():
         op = jax.jit(lambda s: so.Kernel(lambda a, b: s * jnp.sqrt(a @ b), X))(2.0)
@@ -208,6 +209,7 @@ def test_a_root_inside_control_flow(place):
     assert np.isnan(mixed[0, 2])
 
 
+@pytest.mark.full(optimized=False)
 def test_real_poles_and_kinks_stay():
     distance = lambda a, b: jnp.linalg.norm(a - b)
     entry = lambda k: so.Kernel(k, X).to_dense()[0, 2]

@@ -30,6 +30,7 @@ def test_entries_on_either_side_of_the_matrix_product(lengthscale, rng):
     assert_close(product, (1 + r) * np.exp(-r), 2e-5)
 
 
+@pytest.mark.full(optimized=False)
 def test_gradient_on_real_data_with_repeated_points(data_dir, rng):
     x = np.loadtxt(data_dir / "protein.csv.gz", delimiter=",")[:, :-1]
     x, counts = np.unique((x - x.mean(0)) / x.std(0), axis=0, return_counts=True)

@@ -70,6 +70,7 @@ def test_period_gradient_at_whole_periods():
 
 
 @pytest.mark.parametrize(("kind", "d"), [(kernels.Matern32, 5), (kernels.Matern52, 1)])
+@pytest.mark.full(optimized=False)
 def test_hessian_where_points_coincide(kind, d, x64, rng):
     x, v = points(rng, 45, d), rng.normal(size=(45, 1))
 

@@ -71,6 +71,7 @@ def exponential(a):
     return (vectors * jnp.exp(values)[None]) @ vectors.T
 
 
+@pytest.mark.full(optimized=False)
 def test_a_derivative_that_repeated_eigenvalues_would_spoil_is_nan(x64):
     tied, apart, change = 2 * np.eye(2), np.diag([1.0, 2.0]), 1 - np.eye(2)
     logdet = lambda a: jnp.log(so.eigh(a)[0]).sum()

@@ -111,6 +111,7 @@ def test_matrix_free_on_hard_spectra(dtype):
         assert_close(v.T @ v, np.eye(4), rtol)
 
 
+@pytest.mark.full(optimized=False)
 def test_a_batch_of_kernels(rng):
     x = rng.normal(size=(2, N, 2)).astype(np.float32)
     values, vectors = run(lambda x: so.eigh(so.Kernel(so.kernels.RBF(), x), 5), x)
@@ -144,6 +145,7 @@ def test_large_structures_are_not_formed(x64, rng):
         assert_close(found, product, 1e-12)
 
 
+@pytest.mark.full(optimized=False)
 def test_a_repeated_eigenvalue_that_k_cuts():
     d = np.float32([1] * (N - 3) + [2, 2, 2])
     shift = np.linspace(1, 2, N, dtype=np.float32)
@@ -158,6 +160,7 @@ def test_a_repeated_eigenvalue_that_k_cuts():
         jax.block_until_ready(run(jax.grad(lambda t: shift @ top(t)[1][:, 0]), 1.0))
 
 
+@pytest.mark.full(optimized=False)
 def test_failures_raise_under_jit_and_grad():
     dense = jax.jit(jax.grad(lambda a: so.eigh(a)[0].sum()))
     toeplitz = jax.jit(jax.grad(lambda c: so.eigh(so.Toeplitz(*c), 1, max_steps=2)[0].sum()))

@@ -25,6 +25,7 @@ def matrix(d):
     return np.block([[np.diag(np.float64(d)), np.eye(N)], [np.eye(N), 3 * np.eye(N)]])
 
 
+@pytest.mark.full(optimized=False)
 def test_info_names_the_members_that_fell_back(rng):
     d, b = np.ones((3, N), "f"), rng.normal(size=2 * N).astype("f")
     d[1, 5] = 0
@@ -69,6 +70,7 @@ def test_the_budget_is_the_memory_limit_on_any_host(monkeypatch):
 
 
 @pytest.mark.parametrize("solver", [None, so.CG(rank=0)], ids=["direct", "cg"])
+@pytest.mark.full(optimized=False)
 def test_small_members_and_columns_are_right_on_their_own_scale(solver, rng):
     u, scales = rng.normal(size=(70, 3)).astype("f"), np.float32([1e-8, 1, 1e8])
     b = rng.normal(size=(70, 3)).astype("f") * scales

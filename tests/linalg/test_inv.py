@@ -65,6 +65,7 @@ def test_large_structures_stay_cheap_and_psd(x64, rng):
     assert_close(trace, n * 4 / 3, 1e-12)
 
 
+@pytest.mark.full(optimized=False)
 def test_failures_raise_under_jit_and_grad():
     gradient = jax.jit(jax.grad(lambda a: (so.inv(so.psd(a)) @ jnp.ones(2)).sum()))
     for a, message in [(np.ones((2, 2)), "not positive definite"), (np.eye(2) * np.nan, "finite")]:
@@ -76,6 +77,7 @@ def test_failures_raise_under_jit_and_grad():
         jax.block_until_ready(run(jax.grad(loss), with_spectrum([1.0, 10, 100])))
 
 
+@pytest.mark.full(optimized=False)
 def test_failed_members_are_nan_without_throw():
     def results():
         singular = [so.Diagonal([1.0, 0.0]), jnp.ones((2, 2)), so.Zero(2, 2)]

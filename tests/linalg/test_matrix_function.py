@@ -44,6 +44,7 @@ def test_structures_and_derivatives_at_repeated_eigenvalues(name, x64, rng):
     assert_close(gradient, np.sum(slope(expected) * weights), 1e-7)
 
 
+@slow
 def test_expm_by_structure(x64, rng):
     a, b, u, v = (rng.normal(size=shape) for shape in [(3, 3), (2, 2), (8, 2), (8, 2)])
     ops = [

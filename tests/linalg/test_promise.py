@@ -354,6 +354,7 @@ def test_a_keyed_factorisation_can_be_saved():
     assert eqx.tree_deserialise_leaves(file, make(jax.random.key(1))).logdet() == saved.logdet()
 
 
+@pytest.mark.full(optimized=False)
 def test_lu_solves_a_definite_matrix_in_any_units_where_cholesky_does(rng):
     solve = jax.jit(lambda a, b: so.solve(a, b, return_info=True, throw=False))
     solved = 0

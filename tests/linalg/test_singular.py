@@ -64,6 +64,7 @@ def assert_triplets(found, a, rtol):
     assert max(np.abs(side.mT @ side - np.eye(k)).max() for side in (u, vt.mT)) < rtol
 
 
+@slow
 def test_svd_by_structure(x64, rng):
     ops, matrices = zip(*structures(rng), strict=True)
     for (whole, few), a in zip(

@@ -217,6 +217,7 @@ def test_too_much_fill_is_known_in_advance(rng):
         so.logdet(q, solver=so.SparseCholesky(q, max_bytes=1e6))
 
 
+@pytest.mark.full(optimized=False)
 def test_the_routes(rng):
     q, line = precision(N, rng), so.Banded([np.full(40, 2.0), -1.0, -1.0], [0, 1, -1])
     wide = lambda k: so.psd(so.Banded([np.full(2000, 5.0), -1.0, -1.0], [0, k, -k]))

@@ -53,6 +53,7 @@ def test_float32_stays_float32(x64):
 
 
 @pytest.mark.parametrize("name", ["dense", "shifted kronecker", "downdate"])
+@pytest.mark.full(optimized=False)
 def test_second_derivative(name, x64, rng):
     build, matrix = families(np.float64)[name]
     x, y = rng.normal(size=(2, len(matrix(1))))
@@ -60,6 +61,7 @@ def test_second_derivative(name, x64, rng):
     assert_close(found, slope(lambda t: y @ exact_root(matrix(t)) @ x * t, order=2), 1e-6)
 
 
+@pytest.mark.full(optimized=False)
 def test_singular_matrices(dtype, rng):
     x = np.linspace(0, 1, 200, dtype=dtype)
     u = rng.normal(size=(12, 2)).astype(dtype)
@@ -117,6 +119,7 @@ def test_a_ragged_kernel_has_a_root_for_each_segment(x64, rng):
         so.sqrt(build(1.0, -0.9))
 
 
+@pytest.mark.full(optimized=False)
 def test_large_operators_take_linear_memory():
     n = 100_000
 

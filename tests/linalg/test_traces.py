@@ -44,6 +44,7 @@ def test_a_huge_kronecker_product_has_a_trace():
     assert_close(so.trace(2 * so.kron(so.kron(part, part), part)), 2, 1e-4)
 
 
+@slow
 def test_the_trace_is_unbiased_and_its_error_bar_is_honest(rng):
     estimate = over_keys(lambda a, key: so.trace(hidden(a), key, return_info=True))
     i = np.arange(1.0, N + 1)

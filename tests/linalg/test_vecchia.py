@@ -92,6 +92,7 @@ def test_bad_arguments(rng):
 
 
 @pytest.mark.parametrize(("n", "m"), [(300, 20), (12, 30), (5, 0)])
+@pytest.mark.full(optimized=False)
 def test_matches_the_definition(rng, dtype, n, m):
     x, y = rng.uniform(size=(n, 2)).astype(dtype), rng.normal(size=n).astype(dtype)
     x[1] = x[0]
@@ -142,6 +143,7 @@ def test_first_and_second_derivatives(rng, x64):
 
 
 @pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.full(optimized=False)
 def test_gradients_in_points_noise_and_targets(rng, x64, columns):
     """More than two columns take the stored weights, and fewer their own derivative."""
     args = rng.uniform(size=(12, 2)), rng.uniform(0.1, 0.2, 12), rng.normal(size=(12, columns))
@@ -181,6 +183,7 @@ def test_samples_have_the_covariance(rng):
         close(np.cov(draws[:, i].T), by_definition(matern(x[i]), graph), 0.03)
 
 
+@pytest.mark.full(optimized=False)
 def test_singular_indefinite_and_non_finite(rng):
     """Repeated points without noise give a matrix that has products, but no solves."""
     x = np.repeat(rng.uniform(size=(4, 2)), 2, axis=0)

@@ -318,6 +318,7 @@ def test_cholesky_refuses_what_has_none():
         so.cholesky(so.Kernel(kernels.RBF(), X), max_bytes=1000)
 
 
+@pytest.mark.full(optimized=False)
 def test_explain_does_no_work_and_shows_a_lost_route():
     points = jax.ShapeDtypeStruct((10**6, 2), float)
     noisy = lambda k: jax.eval_shape(lambda x: so.Kernel(k, x).add_diagonal(0.1), points)

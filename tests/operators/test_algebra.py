@@ -9,6 +9,7 @@ import structops as so
 from tests.operators.zoo import Cumulative, Zoo, assert_close, rbf
 
 
+@pytest.mark.full(optimized=False)
 def test_arrays_on_either_side(rng, x64):
     build, a = Zoo(rng).toeplitz(3, 4)
     op, b = build(), rng.normal(size=(3, 4))

@@ -62,6 +62,7 @@ def test_listed_keys(batch):
     assert [isinstance(k, so.Operator) for k in kinds] == [True] * len(LAZY) + [False] * len(EAGER)
 
 
+@pytest.mark.full(optimized=False)
 def test_random_keys(rng):
     matrix = rng.normal(size=(3, 4, 4, 5))
     check(so.Dense(matrix), matrix, [random_key(rng, matrix.shape) for _ in range(60)])

@@ -56,6 +56,7 @@ def test_derivatives_of_two_orders_under_vmap(rng, x64):
     assert_derivatives(loop, w, direction, gradient, hessian @ direction)
 
 
+@pytest.mark.full(optimized=False)
 def test_a_nan_stays_in_its_segment_under_vmap_over_layouts():
     values = np.array([[np.nan], [1.0], [1.0]])
 

@@ -165,6 +165,7 @@ def test_repr_is_short():
     jax.eval_shape(lambda r: None if "<traced>" in repr(r) else 1 / 0, r)
 
 
+@pytest.mark.full(optimized=False)
 def test_packing_starts_no_backend():
     script = """
 import pickle, jax, numpy as np

@@ -75,6 +75,7 @@ def test_another_type_is_refused(tree, like):
         so.load(written(tree()), like())
 
 
+@slower
 def test_nothing_derived_is_saved():
     gp = so.GaussianProcess(kernels.RBF(), X, 0.5)
     factor = so.factorize(noisy(1.0), key=jax.random.key(3), solver=cases.CG)

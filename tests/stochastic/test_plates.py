@@ -136,6 +136,7 @@ def test_nested_masks_with_an_empty_group_totals_and_coupling():
     check(model)
 
 
+@pytest.mark.full(optimized=False)
 def test_a_mask_that_is_itself_sampled():
     def model(m, t):
         keep = m.flip("keep", t[0] * XS, st.Score(2))
@@ -145,6 +146,7 @@ def test_a_mask_that_is_itself_sampled():
     check(model)
 
 
+@pytest.mark.full(optimized=False)
 def test_a_plate_over_a_ragged_ignores_its_spare_slots():
     def model(t, x, y):
         def one(x, y):

@@ -89,6 +89,7 @@ def test_the_lanes_hold_each_element_once(capacity, longest):
         assert places.slots.ravel()[places.lanes.places[slots]].tolist() == slots
 
 
+@slow
 def test_one_compilation_serves_all_batches():
     traces = []
 

@@ -97,7 +97,7 @@ def _checks(
 ) -> list[Any]:
     """`arrays` are those of the `terms`, one after another."""
     mirrored = (known for term in terms for known in (True, *map(is_mirrored, term.factors)))
-    checks = []
+    checks: list[Any] = []
     for a, known in zip(arrays, mirrored, strict=True):
         found = (non_finite(a), False) if known else flaws(a, declared_symmetric)
         checks += zip(found, (Status.NON_FINITE, Status.NOT_SYMMETRIC), strict=True)
