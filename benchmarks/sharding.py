@@ -19,10 +19,10 @@ DEVICES = 4
 
 
 def measure(fn, *args):
-    """The operations counted, the steps of the loops, and the result."""
+    """The operations counted, the steps of the longest loop, and the result."""
     program, _ = compiled(fn, *args)
     found = re.findall(r'"known_trip_count":{"n":"(\d+)"', program.as_text())
-    (steps,) = set(map(int, found)) or {1}
+    steps = max(map(int, found), default=1)
     return program.cost_analysis()["flops"], steps, program(*args)
 
 

@@ -174,7 +174,8 @@ def _search(problem: Problem) -> tuple[State, Limits, Int[Array, "*batch"]]:
     since in a flat tail the slope is small far from the mode.
     """
     prior, likelihood = problem
-    zeros, eps = jnp.zeros_like(likelihood.mean), float(jnp.finfo(likelihood.mean.dtype).eps)
+    zeros = jax.lax.optimization_barrier(jnp.zeros_like(likelihood.mean))  # XLA folds slowly.
+    eps = float(jnp.finfo(zeros.dtype).eps)
     aim, limit, start = aim_for(zeros.dtype), eps**0.4, likelihood.near(zeros)
     sizes = lambda f, local: (
         jnp.abs(local.slopes) + jnp.abs(local.curvatures * (likelihood.mean + f))
