@@ -252,9 +252,8 @@ def _run(loop: SegmentTiling, heights: Array, widths: Array, *args: Array) -> li
         sides = (at.tile.rows, at.tile.row_mask), (at.tile.columns, at.tile.column_mask)
         olds = list(map(at.so_far, totals, loop.outputs))
         news = loop.merge.combine(olds, loop.function(*sides, *shown))
-        return *fetch(shape, advance(numbers)), list(
-            map(at.write, totals, olds, news, loop.outputs)
-        )
+        totals = list(map(at.write, totals, olds, news, loop.outputs))
+        return *fetch(shape, advance(numbers)), totals
 
     numbers = cursor(*np.zeros(3, np.int32))
     totals = list(map(loop.with_room, totals, loop.outputs))

@@ -54,6 +54,7 @@ class Capacitance(eqx.Module):
         usual = constant(c), eye, eye, zero, jnp.zeros((), bool)
         found = if_needed(rough, usual, _formed_again, *constant((c, v, left, scales)))
         accurate, self.before, self.after, self.offset, singular = found
+        # Under `vmap`, these branches spare a well-conditioned batch two products and a second LU.
         anew = lambda: accurate + self.before @ (c - constant(c)) @ self.after
         m = jax.lax.cond(some := any_over_vmap(rough), anew, lambda: c)
         if border is None:

@@ -19,13 +19,13 @@ from structops import ragged
 from structops._core.arrays import TooLargeError, size_excess
 from structops._core.derivatives import constant
 from structops._core.unchecked import unchecked
-from structops.kernels._engine.matrix import is_symmetric
 from structops.linalg._numerics import lapack
 from structops.linalg._numerics.norms import non_finite
 from structops.linalg._protocol.factor import Factor, Found, Method, Quadratic
 from structops.linalg._protocol.plan import Plan
 from structops.linalg._protocol.report import Report, Status, first_failure
 from structops.linalg._protocol.segments import non_finite_in
+from structops.linalg._safeguards.verdicts import is_mirrored
 from structops.linalg._structures.dense.factor import CholeskyFactor, LUFactor
 from structops.linalg._structures.ragged.likelihoods import SIZES, likelihoods
 from structops.operators._base import Operator
@@ -236,9 +236,7 @@ class SegmentFactor(Factor):
 
 
 def _is_symmetric_by_construction(op: Blocks) -> bool:
-    return isinstance(op, RaggedBlocks) and all(
-        kernel.y is None and is_symmetric(kernel.k) for kernel in op.kernels
-    )
+    return isinstance(op, RaggedBlocks) and all(map(is_mirrored, op.kernels))
 
 
 def _restored(make: Any, a: Array, tile: Tile, arrays: dict, kept: Sequence[Array]) -> Factor:
